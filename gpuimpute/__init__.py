@@ -12,6 +12,7 @@ _HOMES = {
     "GpuImputeWarning": "errors",
     "InputError": "errors",
     "MemoryLimitError": "errors",
+    "pool": "imputation.pooling",
 }
 
 __all__ = ["__version__", *_HOMES]
