@@ -1,0 +1,24 @@
+"""Benchmarks: ``python -m bench --help``.
+
+A suite is a module named in ``SUITES`` with two functions:
+
+``run(context) -> dict``
+    Measures, and returns plain JSON data.
+``render(result, folder) -> str``
+    Turns that data alone into Markdown, and saves its plots in ``folder``.
+"""
+
+# In the order in which they run.
+SUITES = (
+    "paper",
+    "accuracy",
+    "peers",
+    "rfimpute",
+    "forest",
+    "scaling",
+    "jobs",
+    "kohavi",
+    "resampling",
+    "coverage",
+    "gpu",
+)
