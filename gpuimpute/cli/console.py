@@ -1,0 +1,81 @@
+"""Progress and warnings on standard error. Users' text is never markup or a control code."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from gpuimpute.errors import GpuImputeWarning
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def make_console(stderr: bool = False) -> Console:
+    """A rich console that prints strings as they are, and wraps them only on a terminal."""
+    from rich.console import Console
+
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+class _Forward(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__(logging.INFO)
+        self.show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.show(printable(record.getMessage()))
+
+
+@contextmanager
+def progress(quiet: bool = False) -> Iterator[list[str]]:
+    """Show the library's log as a live line on a terminal, and as plain lines elsewhere.
+
+    Each distinct warning is printed once, on one line. Yields the list that collects them.
+    """
+    seen: list[str] = []
+    started = time.monotonic()
+
+    def warn(message: Warning | str, *_: object, **__: object) -> None:
+        text = printable(" ".join(str(message).splitlines()))
+        if text not in seen:
+            seen.append(text)
+            print("warning:", text, file=sys.stderr, flush=True)
+
+    def log_line(text: str) -> None:
+        print(f"[{time.monotonic() - started:6.1f} s] {text}", file=sys.stderr, flush=True)
+
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("always", GpuImputeWarning)
+        warnings.showwarning = warn
+        if not quiet:
+            show = stack.enter_context(_live_line()) if sys.stderr.isatty() else log_line
+            logger, handler = logging.getLogger("gpuimpute"), _Forward(show)
+            stack.callback(logger.setLevel, logger.level)
+            stack.callback(logger.removeHandler, handler)
+            logger.setLevel(logging.INFO)
+            logger.addHandler(handler)
+        yield seen
+
+
+@contextmanager
+def _live_line() -> Iterator[Callable[[str], None]]:
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    console = make_console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:
+        task = display.add_task("Starting", total=None)
+        yield lambda text: display.update(task, description=text)
