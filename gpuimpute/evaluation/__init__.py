@@ -1,0 +1,1 @@
+"""Resampling plans, and the estimates of accuracy made from them."""
