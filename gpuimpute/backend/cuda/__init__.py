@@ -1,0 +1,90 @@
+"""The CUDA backend. Importing this package does not import CuPy."""
+
+from __future__ import annotations
+
+import os
+import sys
+from ctypes.util import find_library
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuimpute.errors import DeviceError
+
+if TYPE_CHECKING:
+    from gpuimpute.backend.base import Backend
+
+_INSTALL = "install gpuimpute[cuda13], or gpuimpute[cuda12] for a CUDA 12 driver"
+_OR_CPU = 'or use device="cpu"'
+
+
+def gpu_present() -> bool:
+    """Whether this process can see an NVIDIA GPU, usable or not. Starts no CUDA context."""
+    return not _gpus_hidden() and _driver_shows_gpu()
+
+
+def open_cuda(ordinal: int | None = None, memory: int | None = None) -> Backend:
+    """Make a GPU the calling thread's current device, and return a backend on it.
+
+    Parameters
+    ----------
+    ordinal : int, optional
+        The GPU's number. By default, CuPy's current device.
+    memory : int, optional
+        Bytes that a workspace may take. By default, a share of the GPU's free memory.
+
+    Raises
+    ------
+    DeviceError
+        If the GPU cannot be used. The message says why.
+    """
+    try:
+        import cupy
+    except ImportError as error:
+        absent = error.name == "cupy"
+        reason = "CuPy is not installed" if absent else f"CuPy fails to load ({_gist(error)})"
+        advice = _INSTALL if gpu_present() else f"{_no_gpu()}. On a machine with one, {_INSTALL}"
+        raise DeviceError(f"cannot use CUDA: {reason}; {advice}, {_OR_CPU}") from error
+
+    try:
+        n_devices = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        advice = "update the driver to suit CuPy's CUDA version" if gpu_present() else _no_gpu()
+        raise DeviceError(f"cannot use CUDA: {_gist(error)}; {advice}, {_OR_CPU}") from error
+    if ordinal is not None and ordinal >= n_devices:
+        raise DeviceError(
+            f"cannot use cuda:{ordinal}: {n_devices} GPU(s) are visible, numbered from 0"
+        )
+
+    from gpuimpute.backend.cuda.backend import CudaBackend
+
+    try:
+        device = cupy.cuda.Device(ordinal)
+        device.use()
+        backend = CudaBackend(cupy, device.id, memory)
+        backend.kernels.load("bin_values")  # A missing or unsuitable NVRTC shows up here.
+    except (RuntimeError, OSError, MemoryError, cupy.cuda.compiler.CompileException) as error:
+        raise DeviceError(
+            f"cannot use CUDA: no kernel can be loaded on this GPU ({_gist(error)}); "
+            f"{_INSTALL}, {_OR_CPU}"
+        ) from error
+    return backend
+
+
+def _gpus_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
+def _driver_shows_gpu() -> bool:
+    if sys.platform == "win32":
+        return find_library("nvcuda") is not None
+    # Under WSL there is no device file, only the Windows driver's library.
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
+
+
+def _no_gpu() -> str:
+    return "CUDA_VISIBLE_DEVICES hides every GPU" if _gpus_hidden() else "no NVIDIA GPU was found"
+
+
+def _gist(error: BaseException) -> str:
+    """An exception's text on one short line. CuPy's import errors fill a screen."""
+    return " ".join(str(error.__cause__ or error).split())[:200]

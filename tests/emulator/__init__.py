@@ -1,0 +1,1 @@
+"""Runs the package's CUDA sources and launchers on the CPU. See docs/kernels.md."""
