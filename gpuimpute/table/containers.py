@@ -1,0 +1,115 @@
+"""Recognise a container. Polars, CuPy and cuDF are imported only if the caller already has."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from gpuimpute.errors import InputError
+from gpuimpute.table.arrays import ArrayTable
+from gpuimpute.table.arrow import ArrowTable
+from gpuimpute.table.base import Table
+from gpuimpute.table.pandas import PandasTable
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _frame_table(X: Any) -> Table | None:
+    if isinstance(X, Table):
+        return X
+    if isinstance(X, pd.DataFrame):
+        return PandasTable(X)
+    if isinstance(X, pa.Table | pa.RecordBatch):
+        return ArrowTable(X)
+    if _is(X, "polars", "DataFrame"):
+        from gpuimpute.table.polars import PolarsTable
+
+        return PolarsTable(X)
+    if _is(X, "cudf", "DataFrame"):
+        from gpuimpute.table.cudf import CudfTable
+
+        return CudfTable(X)
+    return None
+
+
+def _series_table(y: Any) -> Table | None:
+    if isinstance(y, pd.Series) or _is(y, "cudf", "Series"):
+        return as_table(y.to_frame()).as_vector(lambda frame: frame.iloc[:, 0].rename(y.name))
+    if isinstance(y, pd.Index | pd.api.extensions.ExtensionArray):
+        return PandasTable(pd.Series(y).to_frame()).as_vector(lambda f: f.iloc[:, 0].array)
+    if _is(y, "polars", "Series"):
+        return as_table(y.to_frame()).as_vector(lambda frame: frame.to_series())
+    if isinstance(y, pa.Array | pa.ChunkedArray):
+        holder = pa.RecordBatch if isinstance(y, pa.Array) else pa.Table
+        return ArrowTable(holder.from_arrays([y], ["y"])).as_vector(lambda f: f.column(0))
+    return None
+
+
+def _from_lists(X: Any) -> np.ndarray:
+    try:
+        array = np.asarray(X)
+    except ValueError as error:
+        raise InputError("the rows differ in length; mark a gap with None or NaN") from error
+    if array.dtype.kind in "US":
+        return np.array(X, dtype=object)
+    numbers = ("floating", "integer", "mixed-integer-float")
+    if array.dtype == object and pd.api.types.infer_dtype(array.ravel()) in numbers:
+        # Numbers with None for the gaps: floats, unless that would round an integer.
+        observed = array[~pd.isna(array)]
+        if (np.abs(observed) <= 2**53).all():
+            return np.where(pd.isna(array), np.nan, array).astype(np.float64)
+    return array
+
+
+def _as_array(X: Any, name: str) -> Any:
+    if hasattr(X, "tocsr"):
+        raise InputError(f"{name} is sparse, which is not supported; pass {name}.toarray()")
+    if _is(X, "polars", "LazyFrame"):
+        raise InputError(f"{name} is a LazyFrame; pass {name}.collect()")
+    if isinstance(X, list | tuple | range):
+        X = _from_lists(X)
+    elif not isinstance(X, np.ndarray) and not _is(X, "cupy", "ndarray"):
+        if not hasattr(X, "__array__"):
+            raise InputError(
+                f"{name} is a {type(X).__name__}; pass a pandas, Polars, Arrow or cuDF table, "
+                "a NumPy or CuPy array, or a list of rows"
+            )
+        X = np.asarray(X)
+    if X.dtype.kind == "c":
+        raise InputError(f"Complex data not supported in {name}; pass real and imaginary parts")
+    if X.dtype.kind == "V":
+        raise InputError(f"{name} is a structured array; pass pandas.DataFrame({name})")
+    return X
+
+
+def as_table(X: Any) -> Table:
+    """Wrap a table of any supported container, without copying it."""
+    table = _frame_table(X) or _series_table(X)
+    if table is not None:
+        return table
+    X = _as_array(X, "X")
+    if X.ndim != 2:
+        raise InputError(
+            f"Expected a 2D array, got shape {X.shape}. Reshape your data with X.reshape(-1, 1) "
+            "if it is one column, or X.reshape(1, -1) if it is one row"
+        )
+    return ArrayTable(X)
+
+
+def as_label_table(y: Any) -> Table:
+    """Wrap labels as a one-column table, which is restored to the container of ``y``."""
+    table = _frame_table(y) or _series_table(y)
+    if table is None:
+        y = _as_array(y, "y")
+        if y.ndim == 1:
+            return ArrayTable(y[:, None]).as_vector(lambda frame: frame[:, 0])
+        if y.ndim != 2:
+            raise InputError(f"y should be a 1d array, got shape {y.shape}")
+        table = ArrayTable(y)
+    if table.n_columns != 1:
+        raise InputError(f"y should be a 1d array, got {table.n_columns} columns; pass one")
+    return table

@@ -1,0 +1,138 @@
+"""From the filled matrix back to a copy of the caller's container."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from gpuimpute.errors import InputError
+from gpuimpute.table.base import LABELS, NANOSECONDS, NUMBERS, Cells, Change, Table, portable
+from gpuimpute.table.encoding import align
+from gpuimpute.table.schema import Column, Schema
+
+if TYPE_CHECKING:
+    from gpuimpute.backend import Backend
+
+
+def restore(
+    table: Table, schema: Schema, filled: Any, backend: "Backend", columns: Iterable[int]
+) -> Any:
+    """A copy of the container with its gaps taken from ``filled``, and nothing else changed.
+
+    Parameters
+    ----------
+    table : Table
+    schema : Schema
+    filled : float64 array of shape (n, p) on the backend's device
+        Free of NaN in the gaps that are to be written. Values are held to the fitted range.
+    backend : Backend
+    columns : indices into ``schema.modelled``
+        The columns to write.
+    """
+    positions, changes = align(table, schema), {}
+    if table.xp is np:
+        filled = backend.to_host(filled)
+    elif backend.name == "cpu":
+        filled = table.xp.asarray(filled)
+    for j in map(int, columns):
+        column = schema.modelled[j]
+        position = positions[column.position]
+        if table.missing(position).any():
+            cells = table.read(position)
+            encoded = filled[:, j][cells.missing]
+            if table.xp.isnan(encoded).any():
+                raise RuntimeError(f"no fill was computed for a gap in column {column.name!r}")
+            changes[position] = _change(table, cells, column, encoded)
+    return table.write(changes)
+
+
+def _change(table: Table, cells: Cells, column: Column, encoded: Any) -> Change:
+    xp = table.xp
+    if column.levels:
+        codes = encoded.astype(np.int64)
+        if cells.kind in NUMBERS and not any(isinstance(level, str) for level in column.levels):
+            all_flags = all(isinstance(level, bool) for level in column.levels)
+            if not (all_flags and table.names is not None and cells.missing.all()):
+                values = xp.asarray(pd.Index(column.levels).to_numpy(_level_dtype(column)))[codes]
+                return Change(cells.missing, _fit_dtype(values, cells, column, xp))
+        used, indices = xp.unique(codes, return_inverse=True)
+        labels = [column.levels[code] for code in table.to_host(used).tolist()]
+    elif column.kind in NUMBERS and cells.kind in NUMBERS:
+        return Change(cells.missing, _fit_dtype(column.numbers(encoded, xp), cells, column, xp))
+    elif column.kind == cells.kind:
+        return Change(cells.missing, _ticks(column.numbers(encoded, xp), cells, column))
+    else:
+        used, indices = np.unique(column.decode(table.to_host(encoded)), return_inverse=True)
+        indices, labels = xp.asarray(indices), _objects(used, column)
+    own = {portable(label): label for label in cells.label_list()}
+    strangers = [label for label in labels if label not in own]
+    retype = not _can_hold(cells, strangers)
+    if retype and not cells.missing.all():
+        raise InputError(
+            f"column {column.name!r} is {cells.kind} here, and cannot hold the fitted value "
+            f"{strangers[0]!r}; convert it to the type that it had when fitted"
+        )
+    return Change(cells.missing, indices, [own.get(label, label) for label in labels], retype)
+
+
+def _level_dtype(column: Column) -> Any:
+    if any(isinstance(level, float) for level in column.levels):
+        return np.float64
+    return np.uint64 if max(column.levels) >= 2**63 else np.int64
+
+
+def _can_hold(cells: Cells, labels: list[Any]) -> bool:
+    """Whether labels that a column does not have can be written without changing its type."""
+    if cells.kind not in LABELS:
+        return False
+    if cells.kind == "object" or not labels:
+        return True
+    if cells.kind == "boolean":
+        return False
+    known = cells.label_list()
+    is_text = isinstance(known[0], str) if known else True
+    if known and not isinstance(known[0], str | int | float):
+        return False
+    return all(isinstance(label, str) == is_text for label in labels)
+
+
+def _objects(values: np.ndarray, column: Column) -> list[Any]:
+    if column.kind == "datetime":
+        times = pd.DatetimeIndex(values)
+        return list(times.tz_localize("UTC").tz_convert(column.zone) if column.zone else times)
+    if column.kind == "duration":
+        return list(pd.TimedeltaIndex(values))
+    if column.kind == "time":
+        return list((pd.Timestamp(0) + pd.TimedeltaIndex(values)).time)
+    return values.tolist()
+
+
+def _refuse_overflow(low: Any, high: Any, dtype: np.dtype, column: Column) -> None:
+    info: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    bound = float if dtype.kind == "f" else int
+    if low < bound(info.min) or high > bound(info.max):
+        raise InputError(
+            f"the fills of column {column.name!r} overflow its dtype here; "
+            "convert it to the type that it had when fitted"
+        )
+
+
+def _fit_dtype(values: Any, cells: Cells, column: Column, xp: Any) -> Any:
+    dtype = cells.values.dtype
+    if values.dtype == dtype:
+        return values
+    if dtype.kind != "f" and values.dtype.kind == "f":
+        values = xp.rint(values)
+    _refuse_overflow(values.min().item(), values.max().item(), dtype, column)
+    return values.astype(dtype)
+
+
+def _ticks(steps: Any, cells: Cells, column: Column) -> Any:
+    size = NANOSECONDS[column.step]
+    if size % cells.tick:
+        ratio = cells.tick // size
+        return steps // ratio + (steps % ratio * 2 >= ratio).astype(np.int64)
+    ratio = size // cells.tick
+    _refuse_overflow(int(steps.min()) * ratio, int(steps.max()) * ratio, steps.dtype, column)
+    return steps * ratio
