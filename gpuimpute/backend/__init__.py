@@ -1,0 +1,57 @@
+"""Choose a device, and get the primitives that run on it."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from numbers import Integral
+
+from gpuimpute.backend.base import Backend, record_stages
+from gpuimpute.errors import DeviceError, GpuImputeWarning, InputError
+
+__all__ = ["Backend", "get_backend", "parse_memory", "record_stages"]
+
+_MEMORY = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_memory(memory: int | str) -> int:
+    """Return the bytes in a number, or in a text such as "500MB" or "2GiB"."""
+    match = _MEMORY.fullmatch(str(memory).strip())
+    if match is not None:
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if size := int(float(number) * (1024 if binary else 1000) ** power):
+            return size
+    raise InputError(f"memory={memory!r} is not a size; write it as 500MB, 2GB or in bytes")
+
+
+def get_backend(
+    device: str = "auto", n_jobs: int | None = None, memory: int | str | None = None
+) -> Backend:
+    """Return the backend for "auto", "cpu", "cuda" or "cuda:N".
+
+    `n_jobs` is the number of CPU threads: None or -1 is every core, -2 all but one, and so on.
+    `memory` bounds the workspaces; None sizes them from the memory that is free.
+    """
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device) if isinstance(device, str) else None
+    if match is None:
+        raise InputError(f"device={device!r} is not one of 'auto', 'cpu', 'cuda' or 'cuda:N'")
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+        raise InputError(f"n_jobs={n_jobs!r} must be a number of threads, or -1 for every core")
+    size = None if memory is None else parse_memory(memory)
+
+    if device != "cpu":
+        from gpuimpute.backend import cuda
+
+        if device != "auto":
+            return cuda.open_cuda(int(match[1] or 0), size)
+        if cuda.gpu_present():
+            try:
+                return cuda.open_cuda(0, size)
+            except DeviceError as error:
+                message = f"Using the CPU although there is a GPU: {error}"
+                warnings.warn(message, GpuImputeWarning, stacklevel=2)
+
+    from gpuimpute.backend.cpu import CpuBackend
+
+    return CpuBackend(n_jobs, size)

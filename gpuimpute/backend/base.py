@@ -1,0 +1,150 @@
+"""The primitives that each device supplies. Both give equal results, bit for bit."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from gpuimpute.backend.types import Array, Batch, Forest, LeafIndex
+
+_stage_seconds: ContextVar[dict[str, float] | None] = ContextVar("stage_seconds", default=None)
+
+
+@contextmanager
+def record_stages() -> Iterator[dict[str, float]]:
+    """Collect the seconds spent in each `Backend.stage` that this thread runs in the block."""
+    seconds: dict[str, float] = defaultdict(float)
+    token = _stage_seconds.set(seconds)
+    try:
+        yield seconds
+    finally:
+        _stage_seconds.reset(token)
+
+
+class Backend(ABC):
+    """A device, its array module, and the primitives that run on it."""
+
+    xp: Any
+    name: str  # "cpu" or "cuda"
+    description: str  # for people: the card's name, or the number of threads
+    budget: int  # bytes that one workspace may take; it never changes a result
+
+    @abstractmethod
+    def to_device(self, array: Array) -> Array:
+        """Return a C-ordered array on this device, copying only if need be."""
+
+    @abstractmethod
+    def to_host(self, array: Array) -> np.ndarray:
+        """Return the array as a NumPy array, copying only if need be."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for the work that was queued on the device."""
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Name a stretch of work for profilers and `record_stages`. Stages do not nest."""
+        seconds = _stage_seconds.get()
+        start = time.perf_counter()
+        yield
+        if seconds is not None:
+            self.synchronize()
+            seconds[name] += time.perf_counter() - start
+
+    @abstractmethod
+    def bin_values(self, values: Array, edges: Array, gap_bins: Array) -> Array:
+        """Return (n, p) uint8 bins: the number of a column's edges that lie below the value.
+
+        `values` is (n, p) float64; `edges` is (p, 255) float64, ascending and padded with
+        infinity; a NaN gets its column's entry of `gap_bins`, (p,) uint8.
+        """
+
+    @abstractmethod
+    def grow(self, bins: Array, batch: Batch) -> Forest:
+        """Grow the batch's trees on `bins`, (n, p) uint8. `cpu/grow.py` defines the result."""
+
+    @abstractmethod
+    def apply(self, forest: Forest, bins: Array, out_of_bag: Batch | None = None) -> Array:
+        """Return the leaf of each of the m rows of `bins` in every tree, (all trees, m) int32.
+
+        Given `out_of_bag`, the batch that grew the forest on the same rows (`bins` may hold only
+        the first m of them), a row has leaf -1 in the trees that drew it.
+        """
+
+    @abstractmethod
+    def predict(
+        self,
+        forest: Forest,
+        bins: Array,
+        rows: Array,
+        row_offsets: np.ndarray,
+        width: int,
+        out_of_bag: Batch | None = None,
+    ) -> Array:
+        """Return each query's average leaf content, (len(rows), width) float64.
+
+        Forest f answers for ``rows[row_offsets[f]:row_offsets[f + 1]]``; `rows` is int32 and
+        `row_offsets` is host (F + 1,) int64. `width` is 1 for means, or above every label. Leaves
+        are summed in float64 in tree order and divided by the number of trees that answered. A
+        tree with no rows does not answer, nor does one that drew the row when `out_of_bag` is
+        given. With no answer the result is NaN.
+        """
+
+    @abstractmethod
+    def index_leaves(self, leaves: Array, offsets: Array, cap: int) -> LeafIndex:
+        """Sort rows by leaf. `leaves` is (n_trees, n) int32, and -1 leaves a row out.
+
+        A leaf of size > cap rows in tree t keeps an even sample: those of rank
+        ``(j * size + mix(t) % size) // cap`` for j < cap.
+        """
+
+    @abstractmethod
+    def nearest(
+        self, leaves: Array, index: LeafIndex, k: int, by_size: bool
+    ) -> tuple[Array, Array]:
+        """Return the k closest donors of each query and their weights, both (m, k) int32.
+
+        `leaves` is (n_trees, m) int32. Each shared leaf adds 1 to a donor's weight or, `by_size`,
+        ``max(1, LEAF_UNIT // donors in the leaf)``. Donors are ranked by falling weight, then by
+        rising row. Places beyond the last donor hold row -1 and weight 0.
+        """
+
+    @abstractmethod
+    def fill_nearest(
+        self,
+        leaves: Array,
+        index: LeafIndex,
+        k: int,
+        by_size: bool,
+        donors: Array,
+        n_levels: Array,
+        wanted: Array,
+    ) -> Array:
+        """Fill cells from their k closest donors observed in that column, ranked as in `nearest`.
+
+        `donors` is (n, p) float64 with NaN for gaps, `n_levels` (p,) int32, `wanted` (m, p) bool.
+        A number is sum(weight * value) / sum(weight), summed in rank order. A category is the
+        level with most weight, the lowest code on a tie. Returns (m, p) float64, NaN where a cell
+        is not wanted or has no donor.
+        """
+
+    @abstractmethod
+    def sum_leaf_mates(
+        self, leaves: Array, index: LeafIndex, by_size: bool, features: Array
+    ) -> Array:
+        """Return the proximity-weighted sum of all donors' features, (m, w) float64.
+
+        `features` is (n, w) float64. Each leaf is summed in the order of its members, then
+        divided by their number if `by_size`; a query adds up its leaves in tree order.
+        """
+
+    @abstractmethod
+    def count_shared(self, leaves: Array) -> Array:
+        """Return (n, n) int32: in how many trees two rows have the same leaf, other than -1."""

@@ -1,0 +1,110 @@
+"""Share a batch's trees among threads, and join what they grow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import get_args
+
+import numpy as np
+
+from gpuimpute.backend.cpu.grow import STACK_FIELDS, Output, Plan, Workspace, grow_trees
+from gpuimpute.backend.cpu.lanes import LANES
+from gpuimpute.backend.cpu.split_best import make_histogram
+from gpuimpute.backend.cpu.threads import Threads
+from gpuimpute.backend.types import (
+    MAX_DEPTH,
+    SPLIT_CLASSES,
+    SUBSET_WORDS,
+    Batch,
+    Forest,
+    LeafContent,
+    entropy_table,
+)
+
+_SPARE_SLOTS = 2**17  # room for many small trees between returns to Python
+
+
+def grow(bins: np.ndarray, batch: Batch, threads: Threads) -> Forest:
+    plan = Plan(
+        **{name: getattr(batch, name) for name in Plan._fields if hasattr(batch, name)}
+        | {"content": get_args(LeafContent).index(batch.content)},
+        random=batch.splitter == "random",
+    )
+    entropies = np.empty(0, np.int64)
+    if batch.criterion == "entropy":
+        most_drawn = int((batch.bags < 2**32).sum(axis=1).max())
+        entropies = entropy_table(int(batch.weights.sum(axis=1).max()) * most_drawn)
+    has_subsets = batch.splitter == "best" and bool(batch.unordered.any())
+    pieces: dict[int, Output] = {}
+
+    def work_through(spans: Iterator[tuple[int, int]]) -> None:
+        work, out = _workspace(len(bins), batch), _output(len(bins), has_subsets)
+        histogram = make_histogram(batch.columns.shape[1], entropies)
+        for first, last in spans:
+            while first < last:
+                out.used[:] = 0
+                grow_trees(bins, plan, first, last, work, histogram, out)
+                pieces[first] = _copy_used(out, batch.content)
+                first += int(out.used[0])
+
+    threads.share(work_through, batch.n_forests * batch.n_trees, cost=200 * len(bins))
+    ordered = [pieces.pop(first) for first in sorted(pieces)]
+    joined = Output(*(np.concatenate(field) for field in zip(*ordered, strict=True)))
+    return Forest(
+        n_trees=batch.n_trees,
+        offsets=starts_of(joined.n_leaves),
+        nodes=joined.nodes,
+        subsets=joined.subsets,
+        values=joined.values,
+        labels=joined.labels,
+        entry_offsets=starts_of(joined.n_entries)[: None if len(joined.n_entries) else 0],
+        leaf_weights=joined.leaf_weights,
+    )
+
+
+def starts_of(sizes: np.ndarray) -> np.ndarray:
+    """Return where runs of the given sizes start, and where the last one ends."""
+    starts = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=starts[1:])
+    return starts
+
+
+def _workspace(n_rows: int, batch: Batch) -> Workspace:
+    n_columns = batch.columns.shape[1]
+    width = -(-n_columns // LANES) * LANES
+    return Workspace(
+        columns=np.full(n_columns, -1, np.int32),
+        bins=np.zeros((n_rows, width), np.uint8),
+        unordered=np.zeros(width, np.uint8),
+        items=np.empty(n_rows, np.int64),
+        targets=np.empty(n_rows, np.int64),
+        spare_items=np.empty(n_rows, np.int64),
+        spare_targets=np.empty(n_rows, np.int64),
+        stack=np.empty((MAX_DEPTH + 1, STACK_FIELDS), np.int64),
+        stack_subsets=np.empty((MAX_DEPTH + 1, SUBSET_WORDS), np.uint32),
+        group_weights=np.zeros(SPLIT_CLASSES, np.int64),
+        groups=np.zeros(SPLIT_CLASSES, np.uint8),
+        lane_counts=np.zeros(SPLIT_CLASSES * LANES, np.int32),
+        class_weights=np.zeros(batch.n_classes.max(), np.int64),
+    )
+
+
+def _output(n_rows: int, has_subsets: bool) -> Output:
+    capacity = n_rows + _SPARE_SLOTS
+    return Output(
+        used=np.zeros(3, np.int64),
+        n_leaves=np.empty(capacity, np.int32),
+        nodes=np.empty((capacity, 4), np.int32),
+        subsets=np.empty((capacity * has_subsets, SUBSET_WORDS), np.uint32),
+        values=np.empty(capacity, np.float32),
+        labels=np.empty(capacity, np.int32),
+        n_entries=np.empty(capacity, np.int32),
+        leaf_weights=np.empty(capacity, np.int32),
+    )
+
+
+def _copy_used(out: Output, content: LeafContent) -> Output:
+    trees, slots, entries = out.used
+    listed = content in ("shares", "members")
+    ends = (3, trees, slots, slots, entries, entries * listed, slots * listed, slots * listed)
+    return Output(*(field[:end].copy() for field, end in zip(out, ends, strict=True)))

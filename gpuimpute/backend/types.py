@@ -1,0 +1,123 @@
+"""The arrays that pass between the methods and a backend, and the constants both devices share.
+
+Arrays are C-ordered. They live on the backend's device unless marked "host".
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+Array = Any  # a NumPy or a CuPy array
+Criterion = Literal["squared_error", "gini", "entropy"]
+Splitter = Literal["best", "random"]
+LeafContent = Literal["nothing", "means", "shares", "members"]
+
+N_BINS = 256
+MAX_DEPTH = 512
+MAX_TREES = 2**15 - 1  # a forest; keeps a sum of proximity weights within 31 bits
+
+# Numeric targets in [-1, 1] are summed as integers, so the order of a sum cannot matter.
+# With the total weight of a forest's rows at most MAX_WEIGHT, no sum passes 63 bits.
+TARGET_UNIT = 2**35
+MAX_WEIGHT = 2**26
+
+# With more classes than this, each tree hashes them into this many groups to score its splits.
+# Leaves still hold the true classes.
+SPLIT_CLASSES = 32
+
+# A shared leaf of s donors counts LEAF_UNIT // s when proximities are weighted by leaf size.
+LEAF_UNIT = 2**16
+
+# The fields of a node.
+COLUMN, RULE, LEFT, RIGHT = range(4)
+SUBSET_RULE = -1
+ALWAYS_LEFT = 255 | 1 << 8
+SUBSET_WORDS = N_BINS // 32
+BAG_CUTS = 8
+
+
+@dataclass(frozen=True)
+class Batch:
+    """F forests of `n_trees` trees each, to be grown on one binned matrix of n rows.
+
+    A tree depends on its forest's entries here and on its number in that forest, never on the
+    rest of the batch. `gpuimpute.models.forest.make_batch` builds one.
+    """
+
+    targets: Array  # (n_targets, n) int64: class codes, or numbers times TARGET_UNIT
+    weights: Array  # (n_weightings, n) int32: how many copies of each row; 0 leaves it out
+    unordered: np.ndarray  # host (p,) bool: columns that split into subsets, not at a threshold
+    target_of: np.ndarray  # host (F,) int32: the forest's row of `targets`
+    weights_of: np.ndarray  # host (F,) int32: its row of `weights`
+    n_classes: np.ndarray  # host (F,) int32: 0 for a numeric target
+    columns: np.ndarray  # host (F, q) int32: columns it may split on, padded at the end with -1
+    max_features: np.ndarray  # host (F,) int32: candidate columns a node (on average, if random)
+    min_leaf: np.ndarray  # host (F,) int32: least weight of a child
+    min_split: np.ndarray  # host (F,) int32: least weight of a node that is split
+    seeds: np.ndarray  # host (F,) uint32
+    bags: np.ndarray  # host (F, BAG_CUTS) int64: a row is drawn once for each cut <= its hash
+    n_trees: int
+    max_depth: int
+    criterion: Criterion  # "entropy" needs the best splitter
+    splitter: Splitter
+    content: LeafContent
+
+    @property
+    def n_forests(self) -> int:
+        return len(self.seeds)
+
+
+@dataclass(frozen=True)
+class Forest:
+    """The trees of a batch in flat arrays, forest after forest.
+
+    A tree with L leaves owns L consecutive slots. Slot k describes both its leaf k, counted from
+    the left, and the inner node that parts leaves k - 1 and k. The node in slot 0 is an entry
+    point whose two links lead to the root. A link >= 1 is a slot of the same tree, and a negative
+    link is ``~leaf``.
+
+    A rule packs three bytes as ``cut | factor << 8 | shift << 16``. A row goes left when
+    ``(bin * factor + shift) & 255 <= cut``. A threshold has factor 1 and shift 0; a random odd
+    factor shuffles the levels of a category. Under SUBSET_RULE a row goes left when its bin's bit
+    is set in the slot's row of `subsets`.
+    """
+
+    n_trees: int  # in each forest
+    offsets: Array  # (F * n_trees + 1,) int64: each tree's first slot
+    nodes: Array  # (n_slots, 4) int32: COLUMN, RULE, LEFT, RIGHT
+    # (n_slots, SUBSET_WORDS) uint32, zero under other rules; no rows unless the splitter is
+    # "best" and some column of the matrix is unordered
+    subsets: Array
+    # (n_entries,) float32. "means": one entry a slot, NaN for a tree with no rows.
+    # "shares" and "members": the entry's share of its leaf's weight. "nothing": empty.
+    values: Array
+    # The rest is empty unless the content is "shares" or "members".
+    labels: Array  # (n_entries,) int32: class codes or row numbers, ascending in each leaf
+    entry_offsets: Array  # (n_slots + 1,) int64: each leaf's first entry
+    leaf_weights: Array  # (n_slots,) int32
+
+    @property
+    def n_forests(self) -> int:
+        return (len(self.offsets) - 1) // self.n_trees
+
+
+@dataclass(frozen=True)
+class LeafIndex:
+    """The donor rows in each leaf of a forest: an inverted index."""
+
+    offsets: Array  # (n_trees + 1,) int64: the forest's
+    starts: Array  # (n_slots + 1,) int64: each leaf's first place in `members`
+    members: Array  # (n_members,) int32: row numbers, ascending in each leaf
+    n_rows: int
+
+
+def entropy_table(max_weight: int) -> np.ndarray:
+    """Return w * ln(w) in fixed point for w = 0..max_weight, as (max_weight + 1,) int64.
+
+    Both devices read this one host table, because their logarithms differ in the last bit.
+    """
+    weight = np.arange(max_weight + 1, dtype=np.float64)
+    return np.rint(weight * np.log(np.maximum(weight, 1)) * 2**20).astype(np.int64)

@@ -1,0 +1,1 @@
+"""Binning, forests and the other models that run on a backend."""

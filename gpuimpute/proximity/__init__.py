@@ -1,0 +1,1 @@
+"""From leaves to neighbours, to fills and to matrices."""
