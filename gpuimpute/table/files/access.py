@@ -1,0 +1,171 @@
+"""Bytes in and out of paths, fsspec URLs and standard streams; writes are all or nothing."""
+
+import gzip
+import lzma
+import os
+import posixpath
+import secrets
+import shutil
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, Any
+
+import fsspec
+from fsspec.compression import compr
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import infer_compression
+
+from gpuimpute.errors import GpuImputeError, InputError
+
+STREAM = "-"
+PARTIAL = ".partial"
+
+# What the standard library's decompressors raise on a damaged file.
+READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+
+def resolve(url: str) -> tuple[Any, str]:
+    """Return the fsspec file system that holds `url`, and the path within it."""
+    try:
+        if "://" not in url:
+            return LocalFileSystem(), os.path.abspath(os.path.expanduser(url))
+        return fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"Cannot open {url}: {error}") from error
+
+
+def identity(url: str) -> str:
+    """A name that two spellings of the same file share."""
+    system, path = resolve(url)
+    if isinstance(system, LocalFileSystem):
+        return os.path.realpath(path)
+    return str(system.unstrip_protocol(path)).rstrip("/")
+
+
+def is_device(url: str) -> bool:
+    """Whether `url` is a pipe or a device, which can be neither read twice nor replaced."""
+    return url == STREAM or (
+        os.path.exists(url) and not (os.path.isfile(url) or os.path.isdir(url))
+    )
+
+
+def suffix(url: str) -> str:
+    """The file type's suffix in lower case, behind any compression suffix."""
+    name = url.lower()
+    if infer_compression(name):
+        name = posixpath.splitext(name)[0]
+    return posixpath.splitext(name)[1]
+
+
+def join(url: str, name: str) -> str:
+    """The URL of `name` inside the folder `url`."""
+    return f"{url.rstrip('/')}/{name}"
+
+
+def reason(error: BaseException) -> str:
+    """The cause of an I/O failure, without Python's error number."""
+    if isinstance(error, FileNotFoundError):
+        return "no such file or folder"
+    return getattr(error, "strerror", None) or str(error)
+
+
+@contextmanager
+def open_bytes(url: str) -> Iterator[IO[bytes]]:
+    """Open a file for reading, decompressed as its suffix says."""
+    system, path = resolve(url)
+    codec = infer_compression(path)
+    with system.open(path, "rb") as raw, ExitStack() as stack:
+        if codec == "zip":
+            archive = stack.enter_context(zipfile.ZipFile(raw))
+            names = [n for n in archive.namelist() if not (n[-1] == "/" or n[:8] == "__MACOSX")]
+            if len(names) != 1:
+                raise InputError(f"{url} holds {len(names)} files. Unpack the one to be read.")
+            yield stack.enter_context(archive.open(names[0]))
+        else:
+            yield stack.enter_context(compr[codec](raw, mode="rb")) if codec else raw
+
+
+@contextmanager
+def compressed(file: IO[bytes], url: str) -> Iterator[Any]:
+    """Wrap an output in the compression that the suffix of `url` names."""
+    codec = infer_compression(url)
+    if codec is None:
+        yield file
+    elif codec == "gzip":
+        # No name or date in the header, so equal tables give equal files. Level 9, the default,
+        # takes several times as long for a few percent.
+        with gzip.GzipFile("", "wb", compresslevel=4, fileobj=file, mtime=0) as packed:
+            yield packed
+    elif codec == "zip":
+        member = posixpath.splitext(posixpath.basename(url))[0]
+        with (
+            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
+            archive.open(member, "w", force_zip64=True) as entry,
+        ):
+            yield entry
+    else:
+        with compr[codec](file, mode="wb") as stream:
+            yield stream
+
+
+def check_writable(url: str) -> None:
+    """Refuse, before any work is done, a local file that could not be written."""
+    system, path = resolve(url)
+    if is_device(url) or not isinstance(system, LocalFileSystem):
+        return
+    folder = os.path.dirname(os.path.realpath(path))
+    if os.path.isdir(path) or url.endswith("/"):
+        raise InputError(f"Cannot write {url}: it is a folder. Name a file in it.")
+    if not os.path.isdir(folder):
+        raise InputError(f"Cannot write {url}: the folder {folder} does not exist.")
+    if not os.access(folder, os.W_OK) or (os.path.exists(path) and not os.access(path, os.W_OK)):
+        raise InputError(f"Cannot write {url}: permission denied.")
+
+
+@contextmanager
+def atomic_write(url: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """Open a binary file that takes the name `url` only once it is complete.
+
+    Until then it is a hidden file in the same folder, which is removed on failure. ``-`` is
+    standard output.
+    """
+    url = os.fspath(url)
+    try:
+        if url == STREAM:
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
+        elif is_device(url):
+            with open(url, "wb") as device:
+                yield device
+        else:
+            with _replace(*resolve(url)) as file:
+                yield file
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise GpuImputeError(f"Cannot write {url}: {reason(error)}.") from error
+
+
+@contextmanager
+def _replace(system: Any, path: str) -> Iterator[IO[bytes]]:
+    local = isinstance(system, LocalFileSystem)
+    if local:
+        path = os.path.realpath(path)
+    folder, name = os.path.split(path)
+    partial = f"{folder}/.{name[:60]}.{secrets.token_hex(4)}{PARTIAL}"
+    try:
+        with open(partial, "xb") if local else system.open(partial, "wb") as file:
+            if local and os.path.exists(path):
+                shutil.copymode(path, partial)
+            yield file
+            if local:
+                file.flush()
+                os.fsync(file.fileno())
+        (os.replace if local else system.mv)(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            system.rm_file(partial)
+        raise
