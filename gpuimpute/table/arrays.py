@@ -14,6 +14,7 @@ from gpuimpute.table.base import NANOSECONDS, Cells, Change, Table
 
 # Python objects that Arrow knows how to turn into numbers.
 _BOXED = ("date", "datetime", "datetime64", "timedelta", "timedelta64", "time", "decimal")
+_NONE = np.array(None)
 
 
 def missing_in_array(values: Any, xp: Any = np) -> Any:
@@ -49,7 +50,7 @@ def read_array(values: Any, xp: Any = np) -> Cells:
 
 
 def _as_arrow(values: np.ndarray, missing: np.ndarray) -> pa.Array:
-    return pa.array(np.where(missing, None, values).tolist())
+    return pa.array(np.where(missing, _NONE, values).tolist())
 
 
 def _read_objects(values: np.ndarray, missing: np.ndarray) -> Cells:
@@ -111,7 +112,9 @@ class ArrayTable(Table):
         values = self._data[:, position]
         if self._masked:
             hidden = np.ma.getmaskarray(self._frame[:, position])
-            cells = read_array(np.where(hidden, None, values) if values.dtype == object else values)
+            cells = read_array(
+                np.where(hidden, _NONE, values) if values.dtype == object else values
+            )
             cells.missing = cells.missing | hidden
             return cells
         # Each later pass over a strided column would pull the whole table through the cache.

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -99,7 +100,8 @@ def write_arrow(column: Any, change: Change) -> pa.Array:
     """A new array, of the type of ``column`` if that can hold the change."""
     dtype = column.type
     if change.retype or pa.types.is_null(dtype):
-        return pa.array(change.labels).take(change.values)
+        # Through pandas, which keeps the nanoseconds of a Timestamp.
+        return _computable(pa.array(pd.Series(change.labels))).take(change.values)
     array = _computable(column)
     if pa.types.is_dictionary(dtype):
         return _write_dictionary(array, change)

@@ -168,7 +168,8 @@ class Table(ABC):
         by_name: dict[Any, list[int]] = {}
         for position, name in enumerate(self.names or ()):
             by_name.setdefault(name, []).append(position)
-        if isinstance(wanted, str) or not isinstance(wanted, Iterable) or (isinstance(wanted, tuple) and all(map(np.isscalar, wanted)) and wanted in by_name):
+        is_label = isinstance(wanted, tuple) and wanted in by_name
+        if is_label or isinstance(wanted, str) or not isinstance(wanted, Iterable):
             wanted = [wanted]
         wanted = list(wanted)
         if len(wanted) == self.n_columns and all(isinstance(w, bool | np.bool_) for w in wanted):
