@@ -60,6 +60,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         metavar="PATH",
         help="Python with miceforest and RFX-Fuse (BENCH_PEER_PYTHON; default: this one)",
     )
+    add(
+        "--peer-timeout",
+        type=float,
+        default=os.environ.get("BENCH_PEER_TIMEOUT", Context.peer_timeout),
+        metavar="SECONDS",
+        help="limit on one run of a Python peer (BENCH_PEER_TIMEOUT; default: %(default)s)",
+    )
     args = parser.parse_args(argv)
     if unknown := set(args.suites) - {*SUITES, "render"}:
         parser.error(f"no suite {', '.join(sorted(unknown))}; choose from {', '.join(SUITES)}")
@@ -108,6 +115,7 @@ def main(argv: list[str] | None = None) -> int:
                 rscript=args.rscript,
                 missforest_rscript=args.missforest_rscript or args.rscript,
                 peer_python=args.peer_python,
+                peer_timeout=args.peer_timeout,
             )
             record = measure(name, context)
             path = save(record, out)

@@ -60,6 +60,7 @@ class Context:
     rscript: str = "Rscript"
     missforest_rscript: str = "Rscript"
     peer_python: str = sys.executable
+    peer_timeout: float = 120
 
     def log(self, message: str) -> None:
         print(f"   {message}", file=sys.stderr, flush=True)

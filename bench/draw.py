@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -23,6 +24,15 @@ def figure(rows: int = 1, columns: int = 1, **options: Any) -> tuple[Figure, lis
         axis.spines[["top", "right"]].set_visible(False)
         axis.grid(alpha=0.25)
     return canvas, axes
+
+
+def log_scale(axis: Any, which: str) -> None:
+    """Make the "x" or "y" scale logarithmic, with plain numbers as its labels."""
+    axis.set(**{f"{which}scale": "log"})
+    scale = getattr(axis, f"{which}axis")
+    scale.set_major_locator(LogLocator(subs=(1, 3)))
+    scale.set_major_formatter("{x:,.10g}")
+    scale.set_minor_formatter(NullFormatter())
 
 
 def legend(canvas: Figure, columns: int = 4) -> None:

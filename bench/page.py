@@ -17,12 +17,12 @@ def update(results: Path, docs: Path) -> dict[str, str]:
     text = f"{body.strip()}\n\n{_provenance(record)}"
 
     path = docs / "benchmarks.md"
-    old = path.read_text() if path.exists() else "# Benchmarks\n"
+    old = path.read_text(encoding="utf-8") if path.exists() else "# Benchmarks\n"
     begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
     if begin not in old:
         old += f"\n## {name}\n\n{begin}\n{end}\n"
     before, after = old[: old.index(begin)], old[old.index(end) :]
-    path.write_text(f"{before}{begin}\n{text}\n{after}")
+    path.write_text(f"{before}{begin}\n{text}\n{after}", encoding="utf-8")
     return {"text": text}
 
 
