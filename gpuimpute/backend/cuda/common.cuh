@@ -30,6 +30,18 @@ __device__ inline i64 atomic_add(i64* total, i64 amount) {
     return (i64)atomicAdd((u64*)total, (u64)amount);
 }
 
+// The run that holds `position`, given where each of `n_runs` starts. Runs may be empty.
+template <class T>
+__device__ inline i32 run_of(const T* starts, i32 n_runs, i64 position) {
+    i32 low = 0, high = n_runs;
+    while (high - low > 1) {
+        const i32 middle = low + (high - low) / 2;
+        if (starts[middle] <= position) low = middle;
+        else high = middle;
+    }
+    return low;
+}
+
 // The helpers below need all 32 lanes, and give each of them the answer.
 
 template <class T>
@@ -62,10 +74,10 @@ __device__ inline T warp_min(T value) {
     return value;
 }
 
-// The sum over this lane and the lanes below it.
+// The sum over this lane and the lanes below it. Only the first `width` lanes get it right.
 template <class T>
-__device__ inline T warp_scan(T value) {
-    for (i32 step = 1; step < WARP; step *= 2) {
+__device__ inline T warp_scan(T value, i32 width = WARP) {
+    for (i32 step = 1; step < width; step *= 2) {
         const T below = __shfl_up_sync(ALL_LANES, value, step);
         if (lane_index() >= step) value += below;
     }
@@ -74,3 +86,4 @@ __device__ inline T warp_scan(T value) {
 
 // How many of the lanes below this one are set in a ballot.
 __device__ inline i32 rank_in(u32 ballot) { return __popc(ballot & ((1u << lane_index()) - 1u)); }
+__device__ inline i32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }

@@ -1,0 +1,175 @@
+// The steps of growing that do not depend on the splitter. growth.cuh explains the layout.
+#include "growth.cuh"
+
+// In these two kernels a block takes `tile_rows` rows of one tree.
+extern "C" __global__ void count_bags(Bags bags, i32 tile_rows, i32 tiles_per_tree, i64 n_tiles,
+                                      i32* sizes) {
+    for (i64 tile = blockIdx.x; tile < n_tiles; tile += gridDim.x) {
+        const i32 tree = tile / tiles_per_tree, first = tile % tiles_per_tree * tile_rows;
+        const i32 end = min((i64)first + tile_rows, bags.n_rows);
+        const u32 bag_key = stream_key(bags, tree, BAG_STREAM);
+        i32 size = 0;
+        for (i32 row = first + lane_index(); row < end; row += WARP)
+            size += weight_in_tree(bags, tree / bags.n_trees, bag_key, row) > 0;
+        size = warp_sum(size);
+        if (lane_index() == 0) atomicAdd(&sizes[tree], size);
+    }
+}
+
+// `cursors` starts as each tree's first position.
+extern "C" __global__ void draw_bags(Plan plan, Chunk chunk, i32 first_tree, i32 tiles_per_tree,
+                                     i64 n_tiles, i32* cursors) {
+    for (i64 tile = blockIdx.x; tile < n_tiles; tile += gridDim.x) {
+        const i32 tree = first_tree + tile / tiles_per_tree, forest = tree / plan.bags.n_trees;
+        const i32 first = tile % tiles_per_tree * plan.tile_rows;
+        const i32 end = min((i64)first + plan.tile_rows, plan.bags.n_rows);
+        const u32 bag_key = stream_key(plan.bags, tree, BAG_STREAM);
+        const u32 class_key = stream_key(plan.bags, tree, CLASS_STREAM);
+        const i32 n_classes = plan.n_classes[forest];
+        const i64* targets = plan.targets + plan.target_of[forest] * plan.bags.n_rows;
+        for (i32 base = first; base < end; base += WARP) {
+            const i32 row = base + lane_index();
+            const i32 weight = row < end ? weight_in_tree(plan.bags, forest, bag_key, row) : 0;
+            const u32 drawn = __ballot_sync(ALL_LANES, weight > 0);
+            i32 start = 0;
+            if (lane_index() == 0) start = atomicAdd(&cursors[tree - first_tree], __popc(drawn));
+            start = from_lane(start, 0);
+            if (weight <= 0) continue;
+            i64 target = targets[row];
+            if (n_classes) {
+                const i64 group = n_classes > SPLIT_CLASSES ? derive(class_key, target) : target;
+                target = target << CLASS_SHIFT | group % SPLIT_CLASSES;
+            }
+            *samples_of(chunk, 0, start + rank_in(drawn)) = {target, row, weight};
+        }
+    }
+}
+
+__device__ inline void enqueue(const Plan& plan, const Queue& queue, const Task& task) {
+    if (task.size <= plan.tile_rows) {
+        if (lane_index() == 0) ((Task*)queue.small)[atomicAdd(&queue.counts[2], 1)] = task;
+        return;
+    }
+    const i32 n_tiles = (task.size - 1) / plan.tile_rows + 1;
+    i32 node = 0, first_tile = 0;
+    if (lane_index() == 0) {
+        node = atomicAdd(&queue.counts[0], 1);
+        first_tile = atomicAdd(&queue.counts[1], n_tiles);
+        ((Task*)queue.large)[node] = task;
+    }
+    node = from_lane(node, 0);
+    i32* tiles = queue.tiles + 2 * (i64)from_lane(first_tile, 0);
+    for (i32 tile = lane_index(); tile < n_tiles; tile += WARP) {
+        tiles[2 * tile] = node;
+        tiles[2 * tile + 1] = task.start + tile * plan.tile_rows;
+    }
+}
+
+// A block for each tree. A tree that drew no row owns one position, with a sample of no weight.
+extern "C" __global__ void enqueue_roots(Plan plan, Chunk chunk, Queue queue, i32 first_tree,
+                                         const i32* tree_starts, const i32* cursors) {
+    const i32 tree = first_tree + blockIdx.x, start = tree_starts[blockIdx.x];
+    if (cursors[blockIdx.x] == start && lane_index() == 0) *samples_of(chunk, 0, start) = {0, 0, 0};
+    const u32 key = stream_key(plan.bags, tree, NODE_STREAM);
+    const i32 size = tree_starts[blockIdx.x + 1] - start;
+    enqueue(plan, queue, {start, size, tree / plan.bags.n_trees, 0, key, 2u * start + 1, 0, 0});
+}
+
+extern "C" __global__ void summarise_tiles(Plan plan, Chunk chunk, Level level) {
+    __shared__ i32 group_weights[SPLIT_CLASSES];
+    const Tile tile = tile_of(plan, level, blockIdx.x);
+    const i64 first_target = samples_of(chunk, tile.task.side, tile.task.start)->target;
+    const Summary part = summarise(samples_of(chunk, tile.task.side, tile.start), tile.size,
+                                   first_target, plan.n_classes[tile.task.forest] > 0, group_weights);
+    if (group_weights[lane_index()])
+        atomicAdd(&tile.state->group_weights[lane_index()], group_weights[lane_index()]);
+    if (lane_index() > 0) return;
+    atomic_add(&tile.state->summary.target_sum, part.target_sum);
+    atomicAdd(&tile.state->summary.weight, part.weight);
+    atomicOr(&tile.state->summary.varies, part.varies);
+}
+
+// A tile counts before it moves, so that it reserves its places with two atomics in all.
+extern "C" __global__ void partition_tiles(Plan plan, Chunk chunk, Level level) {
+    const Tile tile = tile_of(plan, level, blockIdx.x);
+    const Split split = tile.state->split;
+    if (split.column == NO_COLUMN) settle(chunk, tile.task.side, tile.start, tile.size);
+    if (split.column < 0) return;
+    const Sample* samples = samples_of(chunk, tile.task.side, tile.start);
+    i32 n_left = 0;
+#pragma unroll 4
+    for (i32 i = lane_index(); i < tile.size; i += WARP)
+        n_left += goes_left(split.rule, tile.state->subset, bin_of(plan, samples[i].row, split.column));
+    n_left = warp_sum(n_left);
+    i32 left = 0, right = 0;
+    if (lane_index() == 0) {
+        left = atomicAdd(&tile.state->n_left, n_left);
+        right = tile.task.size - atomicAdd(&tile.state->n_right, tile.size - n_left);
+    }
+    left = from_lane(left, 0);
+    right = from_lane(right, 0);
+    Sample* moved = samples_of(chunk, 1 - tile.task.side, tile.task.start);
+    scatter(plan, samples, tile.size, split, tile.state->subset, moved + left, moved + right);
+}
+
+// A block for each large node.
+extern "C" __global__ void enqueue_children(Plan plan, Chunk chunk, Level level, Queue queue) {
+    Task task = ((const Task*)level.large)[blockIdx.x];
+    const State& state = ((const State*)level.states)[blockIdx.x];
+    if (state.split.column == NO_COLUMN) {
+        record_leaf(chunk, task);
+    } else if (state.split.column == TRY_AGAIN) {
+        task.attempt++;
+        enqueue(plan, queue, task);
+    } else {
+        record_split(chunk, task, state.split, state.subset, state.n_left);
+        enqueue(plan, queue, child_of(task, state.n_left, false));
+        enqueue(plan, queue, child_of(task, state.n_left, true));
+    }
+}
+
+// From here on a thread takes a position. `slot_ends` is the running count of `starts_leaf`.
+
+extern "C" __global__ void pack_nodes(Chunk chunk, const i32* __restrict__ slot_ends,
+                                      const i32* __restrict__ tree_starts, i32 n_trees,
+                                      i32* __restrict__ nodes, u32* __restrict__ subsets) {
+    for (i64 position = thread_index(); position < chunk.n_positions; position += thread_count()) {
+        if (!chunk.starts_leaf[position]) continue;
+        const i32 tree_start = tree_starts[run_of(tree_starts, n_trees, position)];
+        const auto relink = [&](i32 link) {
+            const i32 slot = slot_ends[link < 0 ? ~link : link] - slot_ends[tree_start];
+            return link < 0 ? ~slot : slot;
+        };
+        const Node* grown = (const Node*)chunk.nodes + position;
+        const i32 right = relink(grown->right);
+        Node node = {0, ALWAYS_LEFT, right, right};
+        if (position > tree_start) node = {grown->column, grown->rule, relink(grown->left), right};
+        const i64 slot = slot_ends[position] - 1;
+        ((Node*)nodes)[slot] = node;
+        for (i32 word = 0; chunk.subsets && word < SUBSET_WORDS; word++)
+            subsets[slot * SUBSET_WORDS + word] =
+                node.rule == SUBSET_RULE ? chunk.subsets[position * SUBSET_WORDS + word] : 0;
+    }
+}
+
+// Adds each sample's weight to its leaf, and its weighted target too if there are `target_sums`.
+extern "C" __global__ void weigh_leaves(Chunk chunk, const i32* __restrict__ slot_ends,
+                                        i32* leaf_weights, i64* target_sums) {
+    for (i64 position = thread_index(); position < chunk.n_positions; position += thread_count()) {
+        const Sample sample = *samples_of(chunk, 0, position);
+        const i32 slot = slot_ends[position] - 1;
+        atomicAdd(&leaf_weights[slot], sample.weight);
+        if (target_sums) atomic_add(&target_sums[slot], sample.weight * sample.target);
+    }
+}
+
+// Keys that sort samples by leaf, then by class or by row.
+extern "C" __global__ void key_entries(Chunk chunk, const i32* __restrict__ slot_ends, bool by_class,
+                                       i64* __restrict__ keys, i32* __restrict__ weights) {
+    for (i64 position = thread_index(); position < chunk.n_positions; position += thread_count()) {
+        const Sample sample = *samples_of(chunk, 0, position);
+        const i64 label = by_class ? sample.target >> CLASS_SHIFT : sample.row;
+        keys[position] = (i64)(slot_ends[position] - 1) << 32 | label;
+        weights[position] = sample.weight;
+    }
+}

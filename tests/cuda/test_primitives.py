@@ -1,0 +1,112 @@
+"""Every primitive but `grow` gives the CPU's answer, bit for bit."""
+
+import numpy as np
+import pytest
+
+from gpuimpute.backend.cuda import neighbours
+from gpuimpute.models.binning import fit_binning
+from tests.cuda.cases import assert_same, batch_for, binned_table, compare, moved
+
+N_ROWS = 150
+
+
+@pytest.fixture
+def grown(cpu):
+    """Leaves of all sizes, some rows left out, and the forest's offsets."""
+    bins, n_levels = binned_table(N_ROWS, 6)
+    bins[100:] = bins[0]
+    batch = batch_for(cpu, bins, n_levels, 3, n_trees=40, min_leaf=3, splitter="random", bag=0.3)
+    forest = cpu.grow(bins, batch)
+    leaves = cpu.apply(forest, bins, batch)
+    leaves[:, 7] = -1
+    return leaves, forest.offsets
+
+
+@pytest.fixture(params=[neighbours.SHARED_KEYS, 200, 1], ids=["shared", "both", "spilled"])
+def tables(request, monkeypatch):
+    monkeypatch.setattr(neighbours, "SHARED_KEYS", request.param)
+
+
+def test_bin_values(cpu, gpu):
+    rng = np.random.default_rng(0)
+    values = np.column_stack([rng.normal(size=3000), rng.integers(5, size=(3000, 2))])
+    values[rng.random(values.shape) < 0.1] = np.nan
+    binning = fit_binning(cpu, values, np.array([0, 0, 5]))
+    values[:3, 0] = -np.inf, np.inf, binning.edges[0, 9]
+    assert compare(cpu, gpu, "bin_values", values, binning.edges, binning.gap_bins).max() == 255
+
+
+@pytest.mark.parametrize("splitter", ["best", "random"])
+@pytest.mark.parametrize("out_of_bag", [False, True])
+@pytest.mark.parametrize(("n_classes", "content"), [(0, "means"), (4, "shares"), (0, "members")])
+def test_apply_and_predict(cpu, gpu, splitter, out_of_bag, n_classes, content):
+    bins, n_levels = binned_table(N_ROWS, 6)
+    weights = np.random.default_rng(0).integers(3, size=(4, N_ROWS)) * [[1], [0], [1], [1]]
+    settings = {"splitter": splitter, "content": content, "weights": weights, "n_trees": 5}
+    batch = batch_for(cpu, bins, n_levels, n_classes, seeds=[1, 2, 3, 4], **settings)
+    forest, bags = cpu.grow(bins, batch), batch if out_of_bag else None
+    compare(cpu, gpu, "apply", forest, bins[:90], bags)
+
+    rows = np.random.default_rng(1).integers(N_ROWS, size=300, dtype=np.int32)
+    offsets = np.array([0, 100, 120, 120, 300])
+    width = {"means": 1, "shares": 4, "members": N_ROWS}[content]
+    expected = cpu.predict(forest, bins, rows, offsets, width, bags)
+    on_gpu = [moved(gpu, value) for value in (forest, bins, rows)]
+    assert_same(gpu, gpu.predict(*on_gpu, offsets, width, moved(gpu, bags)), expected)
+    assert np.isnan(expected[100:120]).all()
+
+
+@pytest.mark.parametrize("cap", [1, 6, 2**40])
+@pytest.mark.parametrize("budget", [2**30, 12_000])
+def test_index_leaves(cpu, gpu, grown, cap, budget):
+    gpu.budget = budget
+    compare(cpu, gpu, "index_leaves", *grown, cap)
+
+
+@pytest.mark.parametrize(("k", "by_size"), [(1, False), (10, True), (300, False)])
+def test_nearest(cpu, gpu, grown, tables, k, by_size):
+    index = cpu.index_leaves(*grown, 20)
+    rows, _ = compare(cpu, gpu, "nearest", grown[0][:, :60].copy(), index, k, by_size)
+    assert (rows[7] == -1).all()
+
+
+@pytest.mark.parametrize(("k", "by_size"), [(1, True), (4, False), (300, True)])
+def test_fill_nearest(cpu, gpu, grown, tables, k, by_size):
+    rng = np.random.default_rng(0)
+    n_levels = np.array([0, 0, 2, 40, 0], np.int32)
+    donors = np.where(n_levels, rng.integers(99, size=(N_ROWS, 5)) % n_levels.clip(1), 0.0)
+    donors += (n_levels == 0) * rng.normal(size=donors.shape)
+    donors[rng.random(donors.shape) < [0.2, 0.9, 0.3, 0.3, 1]] = np.nan
+    queries, wanted = grown[0][:, :60].copy(), rng.random((60, 5)) < 0.4
+    index = cpu.index_leaves(*grown, 20)
+    gpu.budget = 5_000
+    fills = compare(cpu, gpu, "fill_nearest", queries, index, k, by_size, donors, n_levels, wanted)
+    assert np.isfinite(fills).sum() > 50
+
+
+def test_more_donors_trees_and_columns_than_threads(cpu, gpu):
+    rng = np.random.default_rng(0)
+    leaves, offsets = rng.integers(40, size=(300, 5000), dtype=np.int32), np.arange(301) * 40
+    index, queries = cpu.index_leaves(leaves, offsets, 30), leaves[:, :3].copy()
+    compare(cpu, gpu, "nearest", queries, index, 5000, True)
+    cells = rng.normal(size=(5000, 270)), np.zeros(270, np.int32), np.ones((3, 270), bool)
+    compare(cpu, gpu, "fill_nearest", queries, index, 20, True, *cells)
+
+
+@pytest.mark.parametrize("by_size", [False, True])
+@pytest.mark.parametrize("budget", [2**30, 2_000])
+def test_sum_leaf_mates(cpu, gpu, grown, by_size, budget):
+    features = np.random.default_rng(0).normal(size=(N_ROWS, 7))
+    gpu.budget = budget
+    index = cpu.index_leaves(*grown, N_ROWS)
+    compare(cpu, gpu, "sum_leaf_mates", grown[0][:, 20:].copy(), index, by_size, features)
+
+
+def test_count_shared(cpu, gpu, grown):
+    compare(cpu, gpu, "count_shared", grown[0])
+
+
+def test_no_queries(cpu, gpu, grown):
+    index, nobody = cpu.index_leaves(*grown, 20), grown[0][:, :0].copy()
+    compare(cpu, gpu, "nearest", nobody, index, 3, True)
+    compare(cpu, gpu, "sum_leaf_mates", nobody, index, True, np.ones((N_ROWS, 2)))
