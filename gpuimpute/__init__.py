@@ -7,12 +7,24 @@ from gpuimpute._version import __version__
 
 # Names load on first use, so that `gpuimpute --help` imports neither Numba nor scikit-learn.
 _HOMES = {
+    "compare_imputers": "imputation.compare",
     "DeviceError": "errors",
     "GpuImputeError": "errors",
     "GpuImputeWarning": "errors",
     "InputError": "errors",
     "MemoryLimitError": "errors",
+    "AccuracyEstimate": "evaluation.results",
+    "ModelSelection": "evaluation.results",
+    "estimate_accuracy": "evaluation.estimate",
+    "select_model": "evaluation.estimate",
+    "DecisionTreeClassifier": "models.decision_tree",
+    "NaiveBayes": "models.naive_bayes",
+    "RandomForestClassifier": "models.random_forest",
+    "RandomForestRegressor": "models.random_forest",
     "pool": "imputation.pooling",
+    "proximity_matrix": "proximity.matrix",
+    "outlier_scores": "proximity.tools",
+    "proximity_map": "proximity.tools",
 }
 
 __all__ = ["__version__", *_HOMES]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuimpute.backend.types import Array, Batch, Forest, LeafIndex
+from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Pruning
 
 _stage_seconds: ContextVar[dict[str, float] | None] = ContextVar("stage_seconds", default=None)
 
@@ -148,3 +148,37 @@ class Backend(ABC):
     @abstractmethod
     def count_shared(self, leaves: Array) -> Array:
         """Return (n, n) int32: in how many trees two rows have the same leaf, other than -1."""
+
+    @abstractmethod
+    def prune(self, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:
+        """Return the nodes of a "shares" forest after pruning, and each leaf's class weights.
+
+        The weights are (n_slots, n_classes) int32. `cpu/prune.py` defines the result.
+        """
+
+    @abstractmethod
+    def sum_by_class(
+        self, values: Array, level_starts: np.ndarray, runs: ClassRuns, weights: Array
+    ) -> tuple[Array, Array]:
+        """Sum up (n, p) float64 `values`, gaps skipped, under each row of (r, n) int32 `weights`.
+
+        `level_starts` is host (p + 1,) int64: where each column's levels start among all levels.
+        Returns each run's weight, mean and sum of squared deviations in the numeric columns,
+        (r, n_runs, p, 3) float64, and each level's weight, (r, n_classes, all levels) int32.
+        """
+
+    @abstractmethod
+    def log_likelihood(
+        self,
+        values: Array,
+        level_starts: np.ndarray,
+        gaussians: Array,
+        log_shares: Array,
+        fits: Array,
+        rows: Array,
+    ) -> Array:
+        """Return (m, n_classes) float64: the sum over the cells of `rows[i]` in model `fits[i]`.
+
+        A level adds its entry of `log_shares`, (r, n_classes, all levels). A number x adds
+        ``c - b * (x - a) ** 2`` from `gaussians`, (r, n_classes, p, 3). A gap adds nothing.
+        """

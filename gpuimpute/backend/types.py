@@ -6,7 +6,7 @@ Arrays are C-ordered. They live on the backend's device unless marked "host".
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -112,6 +112,22 @@ class LeafIndex:
     starts: Array  # (n_slots + 1,) int64: each leaf's first place in `members`
     members: Array  # (n_members,) int32: row numbers, ascending in each leaf
     n_rows: int
+
+
+class ClassRuns(NamedTuple):
+    """The labelled rows sorted by class, and cut into runs that each hold one class."""
+
+    rows: Array  # (n_labelled,) int32
+    starts: Array  # (n_runs + 1,) int64: each run's first place in `rows`
+    first_run: Array  # (n_classes + 1,) int64
+
+
+class Pruning(NamedTuple):
+    """The constants of error-based pruning at a confidence factor c."""
+
+    z: float  # the normal quantile of 1 - c
+    surprise: float  # -ln(c)
+    unit: float  # the weight that counts as one row
 
 
 def entropy_table(max_weight: int) -> np.ndarray:

@@ -40,7 +40,7 @@ class AccuracyEstimate:
     batched : bool
         Whether the resamples were fitted together or one after another.
     device : str or None
-        Where this package's estimators ran; None if there were none.
+        Where this package's estimators ran; None if there were none, or an executor ran them.
     seed : int
         As `random_state`, it repeats the run.
     """

@@ -6,9 +6,9 @@ import numpy as np
 import psutil
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cpu import builder, neighbours, route
+from gpuimpute.backend.cpu import bayes, builder, neighbours, prune, route
 from gpuimpute.backend.cpu.threads import Threads
-from gpuimpute.backend.types import Array, Batch, Forest, LeafIndex
+from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Pruning
 
 _DEFAULT_BUDGET = 2**28  # larger workspaces are no faster on a CPU
 _LEAF_SUM_BYTES = 2**22  # leaf sums are read in no order, so they should stay in cache
@@ -182,3 +182,14 @@ class CpuBackend(Backend):
         counts = np.zeros((n_rows, n_rows), np.int32)
         self.threads.run(neighbours.count_pairs, n_rows, leaves.size // 8, leaves, counts)
         return counts
+
+    def prune(self, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:
+        return prune.prune(self.threads, forest, n_classes, rule)
+
+    def sum_by_class(
+        self, values: Array, level_starts: np.ndarray, runs: ClassRuns, weights: Array
+    ) -> tuple[Array, Array]:
+        return bayes.sum_by_class(self.threads, values, level_starts, runs, weights)
+
+    def log_likelihood(self, *arguments: Array) -> Array:
+        return bayes.log_likelihood(self.threads, *arguments)

@@ -1,0 +1,118 @@
+"""`estimate_accuracy` and `select_model`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpuimpute.errors import InputError
+from gpuimpute.evaluation.results import AccuracyEstimate, ModelSelection
+from gpuimpute.evaluation.selection import rank
+from gpuimpute.evaluation.study import Settings, Study
+
+
+def estimate_accuracy(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    *,
+    method: str = "kfold",
+    n_splits: int = 10,
+    n_repeats: int = 1,
+    stratify: bool | str = "auto",
+    test_size: float = 1 / 3,
+    n_resamples: int = 200,
+    groups: Any = None,
+    cv: Any = None,
+    scoring: str | None = None,
+    executor: Any = None,
+    device: str = "auto",
+    random_state: Any = None,
+    n_jobs: int | None = None,
+    memory: int | str | None = None,
+) -> AccuracyEstimate:
+    """Estimate how well a learning procedure does on new rows, by refitting it on resamples.
+
+    This package's models fit all resamples in one batch. Any other estimator, and any pipeline,
+    is cloned and refitted for each. `estimator` itself is never changed.
+
+    Parameters
+    ----------
+    estimator : scikit-learn style classifier or regressor
+    X : table of shape (n, p)
+    y : array-like of shape (n,)
+        Rows whose label is missing may help an imputer in a pipeline, and are never scored.
+    method : {"kfold", "holdout", "subsampling", "loo", "bootstrap632", "bootstrap632+"}
+    n_splits : int
+        The folds of "kfold".
+    n_repeats : int
+        Repeats of "kfold". Above 1, it is also the number of holdouts.
+    stratify : "auto" or bool
+        Keep the class shares in each resample. "auto" does so for a classifier's folds and
+        holdouts, and not for the bootstrap.
+    test_size : float or int
+        The share, or the number, of rows (or groups) in a holdout.
+    n_resamples : int
+        The resamples of "subsampling" and of the bootstrap.
+    groups : array-like of shape (n,), optional
+        Rows of one group stay on one side of every split.
+    cv : scikit-learn splitter, list of (train, test) row numbers, or int, optional
+        Used in place of `method`. A whole number is the same as `n_splits`.
+    scoring : str, optional
+        For a classifier "accuracy" (the default), "balanced_accuracy", "log_loss" or "auc".
+        For a regressor "r2" (the default), "rmse" or "mae".
+    executor : concurrent.futures.Executor, optional
+        Spreads the resamples over its workers, without changing the result.
+    device, n_jobs, memory
+        When given, they replace the settings of this package's estimators within `estimator`.
+    random_state : int, optional
+        Fixes the resamples, and seeds each estimator whose own `random_state` is None.
+
+    Returns
+    -------
+    AccuracyEstimate
+        With `score`, `interval`, `scores` and `predictions`.
+    """
+    settings = Settings(
+        method=method,
+        n_splits=n_splits,
+        n_repeats=n_repeats,
+        stratify=stratify,
+        test_size=test_size,
+        n_resamples=n_resamples,
+        groups=groups,
+        cv=cv,
+        scoring=scoring,
+        executor=executor,
+        device=device,
+        random_state=random_state,
+        n_jobs=n_jobs,
+        memory=memory,
+    )
+    return Study([estimator], X, y, settings).estimate(estimator)[0]
+
+
+def select_model(candidates: Mapping[str, Any], X: Any, y: Any, **options: Any) -> ModelSelection:
+    """Score candidates on the same resamples, rank them, and test each against the best.
+
+    The test is the corrected resampled t-test. It applies to k-fold and random subsampling; for
+    other plans there is a ranking and no test.
+
+    Parameters
+    ----------
+    candidates : dict of name to estimator
+        All classifiers, or all regressors.
+    X, y, **options
+        As for `estimate_accuracy`.
+
+    Returns
+    -------
+    ModelSelection
+        With `best`, `distinguishable`, `ranking` and each candidate's `results`.
+    """
+    if not isinstance(candidates, Mapping) or not candidates:
+        raise InputError("candidates must be a dict of one or more names to estimators")
+    settings = Settings(**{**(estimate_accuracy.__kwdefaults__ or {}), **options})
+    study = Study(list(candidates.values()), X, y, settings)
+    results = {}
+    for name, estimator in candidates.items():
+        results[name], n_held_out = study.estimate(estimator, str(name))
+    return rank(results, study.test_to_train(n_held_out))

@@ -1,0 +1,193 @@
+"""Any estimator, refitted for one resample after another."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import sklearn
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.model_selection import check_cv
+from sklearn.pipeline import Pipeline
+
+from gpuimpute.errors import InputError
+from gpuimpute.evaluation.plans import Plan
+from gpuimpute.evaluation.scores import HeldOut
+from gpuimpute.models.labels import Labels, on_gpu, to_host
+
+
+class _Training(NamedTuple):
+    """The training table as far as a pipeline has taken it, and its rows' numbers in X."""
+
+    X: Any
+    rows: np.ndarray
+
+    def where(self, keep: np.ndarray) -> "_Training":
+        if keep.all():
+            return self
+        return _Training(take_rows(self.X, np.flatnonzero(keep)), self.rows[keep])
+
+    def distinct(self) -> "_Training":
+        return self.where(~pd.Index(self.rows).duplicated())
+
+
+@dataclass(frozen=True)
+class LoopedFits:
+    """Fits a fresh copy of `estimator` to each resample. `groups` is (n,) codes, or None."""
+
+    estimator: Any
+    X: Any
+    labels: Labels
+    groups: np.ndarray | None
+    with_decisions: bool
+
+    def chunk_size(self) -> int:
+        return 1
+
+    def predict(self, plan: Plan, start: int, seeds: np.ndarray) -> HeldOut:
+        """The predictions of resample `start`, whose unseeded estimators get `seeds[0]`."""
+        train, test = plan.rows(start)
+        if not len(test):
+            return HeldOut(test, test, test, None)
+        model = clone(self.estimator, safe=False)
+        for part in parts(model):
+            if hasattr(part, "get_params") and getattr(part, "random_state", 0) is None:
+                part.random_state = int(seeds[0])
+        self._fit(model, _Training(take_rows(self.X, train), train))
+        return HeldOut(np.zeros_like(test), test, *self._apply(model, take_rows(self.X, test)))
+
+    def _fit(self, model: Any, training: _Training) -> None:
+        *transformers, final = _steps(model)
+        labelled = self.labels.labelled
+        for position, step in enumerate(transformers):
+            if not any(map(_is_imputer, transformers[position:])):
+                training = training.where(labelled[training.rows])
+            training = _Training(self._fit_transform(step, training), training.rows)
+        training = training.where(labelled[training.rows])
+        if is_ours(final):
+            # As weights, the copies of a row are in or out of a tree's bag together.
+            distinct = training.distinct()
+            copies = np.bincount(training.rows)[distinct.rows]
+            final.fit(distinct.X, self._y(distinct), sample_weight=copies)
+            return
+        if any(map(_is_imputer, parts(final))):
+            training = training.distinct()
+        self._guard_inner_splits(final, training.rows)
+        final.fit(training.X, self._y(training))
+
+    def _fit_transform(self, step: Any, training: _Training) -> Any:
+        X, rows = training
+        if _is_imputer(step):
+            y: Any = self.labels.values[rows]
+            if self.labels.classes is not None:
+                y = pd.Series(pd.Categorical.from_codes(y, pd.Index(self.labels.classes)))
+            return step.fit_transform(X, y, groups=self._units(rows))
+        known = training.where(self.labels.labelled[rows])
+        if any(map(_is_imputer, parts(step))):
+            # An imputer inside another step cannot be told which rows are copies, so gets none.
+            known = known.distinct()
+        self._guard_inner_splits(step, known.rows)
+        if known is training and hasattr(step, "fit_transform"):
+            return step.fit_transform(X, self._y(training))
+        return step.fit(known.X, self._y(known)).transform(X)
+
+    def _guard_inner_splits(self, step: Any, rows: np.ndarray) -> None:
+        """Have a step that cross-validates (a grid search, say) split distinct rows, not copies."""
+        if not (hasattr(step, "cv") and hasattr(step, "predict")) or isinstance(step.cv, str):
+            return
+        distinct, copy_of = np.unique(rows, return_inverse=True)
+        by_group = "Group" in type(step.cv).__name__
+        if len(distinct) == len(rows) and not by_group:
+            return
+        y = self.labels.values[distinct]
+        splitter = check_cv(step.cv, y, classifier=self.labels.classes is not None)
+        step.cv = [
+            (np.flatnonzero(np.isin(copy_of, train)), np.flatnonzero(np.isin(copy_of, test)))
+            for train, test in splitter.split(y, y, self._units(distinct) if by_group else None)
+        ]
+
+    def _units(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.groups is None else self.groups[rows]
+
+    def _y(self, training: _Training) -> np.ndarray:
+        return self.labels.decode(training.rows)
+
+    def _apply(self, model: Any, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        *transformers, final = _steps(model)
+        for step in transformers:
+            X = step.transform(X)
+        predicted = np.asarray(to_host(final.predict(X))).ravel()
+        if self.labels.classes is None:
+            if not np.isfinite(predicted).all():
+                raise InputError(f"{type(final).__name__} predicted NaN or infinity")
+            return predicted.astype(np.float64), None
+        if hasattr(final, "predict_proba"):
+            known, absent = np.asarray(to_host(final.predict_proba(X))), 0.0
+        elif self.with_decisions:
+            known, absent = np.asarray(to_host(final.decision_function(X))), -np.inf
+            known = np.column_stack([-known, known]) if known.ndim == 1 else known
+        else:
+            return self._codes(predicted, final), None
+        # One class list serves every resample, even one that trained without a rare class.
+        confidence = np.full((len(predicted), self.labels.n_classes), absent)
+        confidence[:, self._codes(np.asarray(to_host(final.classes_)), final)] = known
+        return self._codes(predicted, final), confidence
+
+    def _codes(self, values: np.ndarray, model: Any) -> np.ndarray:
+        codes = pd.Index(self.labels.classes).get_indexer(pd.Index(values))
+        if (codes < 0).any():
+            raise InputError(
+                f"{type(model).__name__} predicted {values[codes < 0][0]!r}, which is not in y"
+            )
+        return codes
+
+
+def readable_by(estimator: Any, X: Any) -> Any:
+    """X as it is, unless it is on a GPU and the estimator has a part that reads only host data."""
+    if sparse.issparse(X):
+        return X.tocsr()
+    if on_gpu(X) and any(map(_needs_host, _steps(estimator))):
+        return to_host(X)
+    return X
+
+
+def take_rows(X: Any, rows: np.ndarray) -> Any:
+    """Some rows of any container, in that container and on its device."""
+    if hasattr(X, "iloc"):
+        return X.iloc[rows]
+    if isinstance(X, list | tuple):
+        return [X[row] for row in rows]
+    return X.take(rows) if type(X).__module__.startswith("pyarrow") else X[rows]
+
+
+def parts(estimator: Any) -> Iterator[Any]:
+    """The estimator, and every estimator nested in it."""
+    yield estimator
+    if hasattr(estimator, "get_params"):
+        for value in estimator.get_params().values():
+            if hasattr(value, "fit") and not isinstance(value, type):
+                yield value
+
+
+def is_ours(estimator: Any) -> bool:
+    return type(estimator).__module__.startswith("gpuimpute.")
+
+
+def _steps(model: Any) -> list[Any]:
+    # A subclass may fit differently (by resampling rows, say), so it is left whole.
+    if type(model) is not Pipeline:
+        return [model]
+    return [inner for _, step in model.steps if hasattr(step, "fit") for inner in _steps(step)]
+
+
+def _is_imputer(step: Any) -> bool:
+    return hasattr(step, "fit_fill")
+
+
+def _needs_host(step: Any) -> bool:
+    if not type(step).__module__.startswith("sklearn."):
+        return False
+    dispatching = sklearn.get_config()["array_api_dispatch"]
+    return not (dispatching and sklearn.utils.get_tags(step).array_api_support)
