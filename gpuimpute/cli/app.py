@@ -12,7 +12,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from gpuimpute._version import __version__
+from gpuimpute.cli.apply import apply
 from gpuimpute.cli.console import printable
+from gpuimpute.cli.evaluate import evaluate
+from gpuimpute.cli.impute import impute
 from gpuimpute.errors import GpuImputeError
 
 BAD_INPUT = 2
@@ -26,6 +29,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 # Subcommands, in the order of the help page.
+app.command()(impute)
+app.command()(apply)
+app.command()(evaluate)
 
 
 def _show_version(asked: bool) -> None:

@@ -40,7 +40,9 @@ Na = Annotated[
 ]
 Categorical = Annotated[
     list[str] | None,
-    Option(metavar="COL", help="Treat this column's values as categories; repeat for several."),
+    Option(
+        metavar="COL", help="A column of categories, even if they are numbers; repeat for several."
+    ),
 ]
 
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
@@ -56,6 +58,27 @@ Memory = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the summary as JSON.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print no progress.")]
 Report = Annotated[str | None, Option(metavar="F.html", help="Write a one-page report with plots.")]
+
+Out = Annotated[
+    str,
+    Option(
+        "--output",
+        "-o",
+        metavar="OUT",
+        help="A .csv, .tsv, .csv.gz or .parquet file, a folder, a URL, or - for stdout.",
+    ),
+]
+Mask = Annotated[
+    str | None, Option(metavar="FILE", help="Also write a table with 1 at each filled cell.")
+]
+Strict = Annotated[bool, Option("--strict", help="Fail, writing no output, if a gap remains.")]
+Resume = Annotated[
+    bool, Option("--resume", help="Skip the files of a folder that an earlier run finished.")
+]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Work on this Dask cluster.")]
+Workers = Annotated[
+    int | None, Option(min=1, metavar="N", help="Work on N local Dask workers, one a GPU.")
+]
 
 
 def read_options(

@@ -4,6 +4,7 @@ import gzip
 import lzma
 import os
 import posixpath
+import re
 import secrets
 import shutil
 import sys
@@ -21,7 +22,6 @@ from fsspec.utils import infer_compression
 from gpuimpute.errors import GpuImputeError, InputError
 
 STREAM = "-"
-PARTIAL = ".partial"
 
 # What the standard library's decompressors raise on a damaged file.
 READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
@@ -45,11 +45,25 @@ def identity(url: str) -> str:
     return str(system.unstrip_protocol(path)).rstrip("/")
 
 
+def version(url: str) -> str:
+    """A token that changes when the file does."""
+    system, path = resolve(url)
+    if isinstance(system, LocalFileSystem):
+        status = os.stat(path)
+        return f"{status.st_size} {status.st_mtime_ns}"
+    return str(system.ukey(path))
+
+
 def is_device(url: str) -> bool:
     """Whether `url` is a pipe or a device, which can be neither read twice nor replaced."""
     return url == STREAM or (
         os.path.exists(url) and not (os.path.isfile(url) or os.path.isdir(url))
     )
+
+
+def is_partial(path: str) -> bool:
+    """Whether `path` is named like the file of an unfinished `atomic_write`."""
+    return re.fullmatch(r"\..+\.[0-9a-f]{8}\.partial", posixpath.basename(path)) is not None
 
 
 def suffix(url: str) -> str:
@@ -58,6 +72,14 @@ def suffix(url: str) -> str:
     if infer_compression(name):
         name = posixpath.splitext(name)[0]
     return posixpath.splitext(name)[1]
+
+
+def numbered(url: str, number: int) -> str:
+    """``filled.csv.gz`` as ``filled-1.csv.gz``."""
+    url = url.rstrip("/")
+    stem = posixpath.splitext(url)[0] if infer_compression(url) else url
+    stem = posixpath.splitext(stem)[0]
+    return f"{stem}-{number}{url[len(stem) :]}"
 
 
 def join(url: str, name: str) -> str:
@@ -155,7 +177,7 @@ def _replace(system: Any, path: str) -> Iterator[IO[bytes]]:
     if local:
         path = os.path.realpath(path)
     folder, name = os.path.split(path)
-    partial = f"{folder}/.{name[:60]}.{secrets.token_hex(4)}{PARTIAL}"
+    partial = f"{folder}/.{name[:60]}.{secrets.token_hex(4)}.partial"
     try:
         with open(partial, "xb") if local else system.open(partial, "wb") as file:
             if local and os.path.exists(path):

@@ -1,5 +1,6 @@
 """A CSV file as blocks of records that keep their text, so that it can be written back as typed."""
 
+import codecs
 import csv
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -173,15 +174,19 @@ class CsvFile:
         except READ_FAILURES as error:
             raise InputError(f"Cannot read {self.label}: {reason(error)}.") from error
 
+    def encoder(self) -> codecs.IncrementalEncoder:
+        """Turns text back into this file's encoding."""
+        return codecs.getincrementalencoder(self.options.encoding)()
+
     def _sniff(self, head: list[str]) -> str:
         offered = [sep for sep in SEPARATORS if sep in head[0]]
         if len(offered) == 1:
             return offered[0]
         sample = "".join(line.rstrip("\r\n") + "\n" for line in head[:20] if line.strip(BLANK))
-        fitting = [sep for sep in offered or SEPARATORS if _sniffer_accepts(sample, sep)]
         if not offered:
             # One column, or a title: then the rows' separator exposes it as too short a header.
-            return next(s for s in [*fitting, ",", ";"] if s != self.options.decimal)
+            return max(SEPARATORS.replace(self.options.decimal, ""), key=sample.count)
+        fitting = [sep for sep in offered if _sniffer_accepts(sample, sep)]
         if len(fitting) != 1:
             raise InputError(
                 f"{self.label}: the separator could be {' or '.join(map(repr, offered))}. "

@@ -88,9 +88,10 @@ class CsvSource(Source):
         if patterns and not options.date_format:
             options = replace(options, date_format=patterns[0])
         surveys = [ColumnSurvey(name, position, options) for position, name in enumerate(names)]
-        self.n_rows = 0
+        self.n_rows, last_label = 0, ""
         for block in self.file.blocks(CHUNK_BYTES // 4):
             self.n_rows += len(block.lines)
+            last_label = block.cells[0][-1].as_py() if len(block.lines) else last_label
             for survey in surveys:
                 survey.add(block)
         if not self.n_rows:
@@ -99,6 +100,11 @@ class CsvSource(Source):
         self.quoted = [survey.quoted for survey in surveys]
         self.markers = sum((survey.markers for survey in surveys), Counter())
         self.schema = pa.schema(zip(names, (style.type for style in self.styles), strict=True))
+        if last_label.strip(" :").lower() in ("total", "totals", "grand total"):
+            message = (
+                f"The last row of {label} is named {last_label!r}. Remove it if it holds sums."
+            )
+            warnings.warn(message, GpuImputeWarning, stacklevel=2)
         if options.header:
             self._doubt_header()
 
@@ -156,12 +162,21 @@ class ParquetSource(Source):
 
     def chunks(self, n_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]:
         with self._open() as file:
+            if not self.n_rows:
+                yield Chunk(self.schema.empty_table())
             for batch in file.iter_batches(max(n_bytes // self._row_bytes, 1), use_threads=False):
                 table = pa.Table.from_batches([batch])
                 if self.schema is not self.stored:
                     columns = [self._column(table, field) for field in self.schema]
                     table = pa.Table.from_arrays(columns, schema=self.schema)
                 yield Chunk(table)
+
+    def as_stored(self, table: pa.Table) -> pa.Table:
+        """A chunk with this file's own columns, in its order, followed by any that were added."""
+        if self.schema is self.stored:
+            return table
+        names = self.stored.names + table.column_names[len(self.schema) :]
+        return table.select(names).replace_schema_metadata(self.stored.metadata)
 
     def _column(self, table: pa.Table, field: pa.Field) -> pa.Array:
         if field.name in table.column_names:
@@ -183,7 +198,8 @@ class FolderSource(Source):
         names = list_parquet(url)
         if not names:
             raise InputError(f"{url} holds no Parquet files. A CSV file must be named by itself.")
-        self.parts = {n: ParquetSource(access.join(url, n), access.join(url, n)) for n in names}
+        root = access.identity(url)  # workers may have another working directory
+        self.parts = {n: ParquetSource(access.join(root, n), access.join(url, n)) for n in names}
         self.n_rows = sum(part.n_rows for part in self.parts.values())
         first, *others = self.parts.values()
         for part in others:

@@ -36,6 +36,7 @@ _DRESSED_NUMBER = (
     rf"([.,]\d+)?([eE][-+]?\d+)?[{_SPACES}]?[{_UNITS}]?[-)]?$"
 )
 _LOCAL_DATE = r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}|\d{4}/\d\d?/\d\d?|\d\d?[- ]\pL{3,9}[- ]\d{2,4})\b"
+_QUANTITY = r"^[-+]?\d+([.,]\d+)? ?[\pL°/²³]{1,6}$"
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class ColumnSurvey:
             "boolean": boolean,
             "time": self._note_times(texts, _matches(texts, ISO_TIME, word)),
             "pattern": _flags(parse_times(texts, pattern).is_valid()) if pattern else word & False,
+            "quantity": _matches(texts, _QUANTITY, word),
             "local date": _matches(texts, _LOCAL_DATE, word),
         }
 
@@ -215,6 +217,8 @@ class ColumnSurvey:
         if 2 * counts["number"] >= n:
             word = self._first_not["number"]
             advice = f"mixes numbers with words, such as {word.text!r} in row {word.row}"
+        elif counts["quantity"] >= mostly and len(self._distinct[False]) > MANY_VALUES:
+            advice = f"seems to hold numbers with units, such as {self._first_not['number'].text!r}"
         elif 2 * counts["local date"] >= n:
             advice = "seems to hold dates, but not all in one known form (see --date-format)"
         else:

@@ -1,0 +1,201 @@
+"""The account of a run: one dictionary, printed as JSON or for a person."""
+
+from __future__ import annotations
+
+import math
+import platform
+from collections.abc import Iterable, Iterator
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from rich.table import Table
+
+from gpuimpute._version import __version__
+from gpuimpute.cli.console import make_console, printable
+
+if TYPE_CHECKING:
+    from gpuimpute.scale.tally import Tally
+    from gpuimpute.table.files import Source
+
+MAX_LISTED = 30
+MAX_NAMED = 8
+_LIBRARIES = ("numpy", "numba", "pandas", "pyarrow", "scikit-learn")
+_REASONS = {
+    "empty": "no values",
+    "identifier": "identifier or free text",
+    "unsupported": "unsupported type",
+    "excluded": "not chosen",
+    "unknown": "not in the model",
+}
+
+
+def summarise(
+    source: Source, outputs: list[str], tally: Tally, imputer: Any = None
+) -> dict[str, Any]:
+    """Describe a run in JSON's types."""
+    names = source.schema.names
+    columns: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "n_gaps": tally.gaps[name],
+            "n_filled": tally.filled[name],
+            "n_fallback": tally.fallback[name],
+            "n_unseen": tally.unseen[name],
+            "unseen": tally.examples.get(name, []),
+            "n_outside": tally.outside[name],
+            **dict.fromkeys(("method", "metric", "error", "baseline_error", "passed_through")),
+        }
+        for name in names
+    ]
+    summary: dict[str, Any] = {
+        "input": source.label,
+        "outputs": outputs,
+        "n_rows": source.n_rows,
+        "n_columns": len(names),
+        "n_gaps": tally.gaps.total(),
+        "n_filled": tally.filled.total(),
+        "n_left": tally.left.total(),
+        "n_empty_rows": tally.n_empty_rows,
+        "n_files": tally.n_files,
+        "n_files_skipped": tally.n_files_skipped,
+        "markers": dict(source.markers.most_common()),
+        "columns": columns,
+        "versions": {"gpuimpute": __version__, "python": platform.python_version()}
+        | {name: version(name) for name in _LIBRARIES},
+    }
+    if imputer is not None:
+        _add_model(columns, source, imputer)
+        method = type(imputer).__name__.removesuffix("Imputer").lower()
+        summary |= {"method": method, "seed": imputer.seed_}
+        summary |= {"device": imputer.device_, "forest": imputer.forest_}
+    return summary
+
+
+def _add_model(columns: list[dict[str, Any]], source: Source, imputer: Any) -> None:
+    from gpuimpute.table import align, as_table
+
+    places = align(as_table(source.schema.empty_table()), imputer.schema_)
+    errors = imputer.errors_.to_dict("records")
+    by_name = dict(zip(imputer.errors_.index, errors, strict=True))
+    for entry in columns:
+        entry["passed_through"] = "unknown"
+    for column, place in zip(imputer.schema_.columns, places, strict=True):
+        entry, row = columns[place], by_name.get(column.name, {})
+        entry["passed_through"] = column.reason or None
+        for key in ("method", "metric", "error", "baseline_error"):
+            value = row.get(key)
+            entry[key] = None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_summary(summary: dict[str, Any], stderr: bool = False) -> None:
+    """Print what was filled, how well, what was not, and on which device."""
+    console = make_console(stderr)
+
+    def say(text: str = "", style: str = "") -> None:
+        console.print(printable(text), style=style, soft_wrap=True)
+
+    shape = f"{_count(summary['n_rows'], 'row')} x {_count(summary['n_columns'], 'column')}"
+    if summary["n_gaps"]:
+        gaps = f"{summary['n_filled']:,} of {_count(summary['n_gaps'], 'gap')}"
+        say(f"Filled {gaps} in {summary['input']} ({shape}).", "bold")
+    else:
+        say(f"Found no gaps in {summary['input']} ({shape}).", "bold")
+        if summary["n_columns"] == 1:
+            say("If it has more than one column, name the separator with --sep.")
+    filled = [column for column in summary["columns"] if column["n_filled"]]
+    if filled:
+        filled.sort(key=lambda column: -column["n_filled"])
+        scored = any(column["error"] is not None for column in filled)
+        say()
+        console.print(_table(filled[:MAX_LISTED], scored))
+        if len(filled) > MAX_LISTED:
+            say(f"... and {len(filled) - MAX_LISTED} more columns, which --json lists.")
+        say()
+        if scored:
+            say("Errors are measured on known cells that were hidden; the baseline fills those")
+            say("with the median or mode. Both assume that cells are missing completely at random.")
+    for line in _remarks(summary):
+        say(line)
+
+
+def _table(columns: list[dict[str, Any]], scored: bool) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    table.add_column("column", max_width=40, overflow="fold")
+    table.add_column("filled", justify="right")
+    if scored:
+        for title in ("error", "baseline"):
+            table.add_column(title, justify="right")
+        table.add_column("measure")
+        table.add_column("method")
+    for column in columns:
+        cells = [printable(column["name"]), f"{column['n_filled']:,}"]
+        if scored:
+            cells += [_figure(column[key]) for key in ("error", "baseline_error")]
+            cells += [printable(column[key] or "") for key in ("metric", "method")]
+        table.add_row(*cells)
+    return table
+
+
+def _remarks(summary: dict[str, Any]) -> Iterator[str]:
+    columns = summary["columns"]
+
+    def counted(key: str) -> list[str]:
+        return [f"{column['name']} ({column[key]:,})" for column in columns if column[key]]
+
+    markers = [f"{marker or 'empty cell'} ({n:,})" for marker, n in summary["markers"].items()]
+    passed = [
+        f"{c['name']} ({_REASONS[c['passed_through']]})" for c in columns if c["passed_through"]
+    ]
+    left = [
+        f"{c['name']} ({c['n_gaps'] - c['n_filled']:,})"
+        for c in columns
+        if c["n_gaps"] > c["n_filled"]
+    ]
+    unseen = [
+        f"{c['name']} ({c['n_unseen']:,}: {', '.join(map(repr, c['unseen']))})"
+        for c in columns
+        if c["n_unseen"]
+    ]
+    fitted = summary.get("n_rows_fitted")
+    lists = {
+        "Read as gaps": markers,
+        "Passed through": passed,
+        "Gaps that remain": left,
+        "No donor, so filled with the median or mode": counted("n_fallback"),
+        "Levels that the model has not seen, kept as they are": unseen,
+        # A sample nearly always misses the extremes, and that is no news.
+        "Values outside the fitted range": [] if fitted else counted("n_outside"),
+    }
+    for title, items in lists.items():
+        if items:
+            yield f"{title}: {_listed(items)}."
+    if summary["n_empty_rows"]:
+        yield f"{_count(summary['n_empty_rows'], 'row')} had no value at all to guide the fill."
+    if fitted and fitted < summary["n_rows"]:
+        yield f"Fitted on a sample of {fitted:,} rows (see --max-fit-rows)."
+    if summary["n_files_skipped"]:
+        yield f"Kept {_count(summary['n_files_skipped'], 'file')} from an earlier run."
+    forest = f", forest {summary['forest']}" if summary["forest"] else ""
+    yield (
+        f"Method {summary['method']}{forest}, seed {summary['seed']}, "
+        f"on {summary['device']}, in {summary['seconds']:.1f} s."
+    )
+    extras = [summary.get(key) for key in ("mask", "report", *(["model"] if fitted else []))]
+    written = ["standard output" if url == "-" else url for url in summary["outputs"]]
+    yield f"Wrote {_listed([*written, *filter(None, extras)])}."
+
+
+def _listed(items: Iterable[str]) -> str:
+    items = list(items)
+    more = f" and {len(items) - MAX_NAMED} more" if len(items) > MAX_NAMED else ""
+    return ", ".join(items[:MAX_NAMED]) + more
+
+
+def _count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 100 <= value < 1e9 else f"{value:.3g}"
