@@ -49,6 +49,9 @@ def interval(
         return wilson_interval(mean, n_trials), f"Wilson with {spread}, on {units}"
 
     # Losses are positive and skewed, so the interval is symmetric in their logarithm.
+    if score.name == "r2":
+        # For a model with no skill the first-order variance vanishes, and this term remains.
+        sampling_variance += 2 * (mean / n_units) ** 2
     factor = 1.0 if n_units > 1 else math.nan
     if n_units > 1 and mean > 0:
         error = math.sqrt(sampling_variance * n_units / (n_units - 1))

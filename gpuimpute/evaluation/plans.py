@@ -5,32 +5,17 @@ leave-one-out needs no n x n array, and neither memory nor workers can change an
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn import model_selection
 
 from gpuimpute.errors import InputError
 from gpuimpute.models.base import check_whole
 
 METHODS = ("holdout", "subsampling", "kfold", "loo", "bootstrap632", "bootstrap632+")
 MAX_RESAMPLES = 1_000_000
-
-# Splitters whose resamples are exchangeable random partitions, as the corrected t-test assumes.
-_RANDOM_PARTITIONS = (
-    model_selection.KFold,
-    model_selection.StratifiedKFold,
-    model_selection.GroupKFold,
-    model_selection.StratifiedGroupKFold,
-    model_selection.RepeatedKFold,
-    model_selection.RepeatedStratifiedKFold,
-    model_selection.ShuffleSplit,
-    model_selection.StratifiedShuffleSplit,
-    model_selection.GroupShuffleSplit,
-)
 
 
 class Resamples(NamedTuple):
@@ -65,37 +50,6 @@ class Plan:
         """One resample as row numbers: those to fit on, with their copies, and those to score."""
         train, test = self.resamples(index, index + 1)
         return np.repeat(np.arange(train.shape[1]), train[0]), np.flatnonzero(test[0])
-
-
-@dataclass(frozen=True)
-class ListedPlan(Plan):
-    """Resamples given as (training rows, held-out rows)."""
-
-    splits: list[tuple[np.ndarray, np.ndarray]]
-
-    def n_folds(self) -> int | None:
-        # Folds share out the rows: the first few hold out each row exactly once.
-        n_labelled = self.labelled.sum()
-        k = int(np.searchsorted(np.cumsum([len(test) for _, test in self.splits]), n_labelled)) + 1
-        rows = np.concatenate([test for _, test in self.splits[:k]])
-        return k if k < len(rows) == len(np.unique(rows)) == n_labelled else None
-
-    def holds_out_several(self) -> bool:
-        return any(len(test) > 1 for _, test in self.splits)
-
-    def resamples(self, start: int, stop: int) -> Resamples:
-        train, test = zip(*self.splits[start:stop], strict=True)
-        return Resamples(self._count(train), self._count(test) > 0)
-
-    def rows(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        # The splitter's own order is kept, since some estimators depend on it.
-        return self.splits[index]
-
-    def _count(self, lists: tuple[np.ndarray, ...]) -> np.ndarray:
-        n = len(self.labelled)
-        offsets = np.repeat(np.arange(len(lists)) * n, list(map(len, lists)))
-        counts = np.bincount(offsets + np.concatenate(lists), minlength=len(lists) * n)
-        return counts.reshape(len(lists), n).astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -231,41 +185,6 @@ def draw_plan(
     )
 
 
-def list_plan(cv: Any, X: Any, y: np.ndarray, labelled: np.ndarray, groups: Any) -> ListedPlan:
-    """The plan of a scikit-learn splitter, or of an iterable of (train, test) row numbers."""
-    if hasattr(cv, "split") and not isinstance(cv, str):
-        pairs = cv.split(X, y, groups if "Group" in type(cv).__name__ else None)
-        name = f"of {type(cv).__name__}"
-    elif isinstance(cv, Iterable) and not isinstance(cv, str):
-        pairs, name = cv, "as given"
-    else:
-        raise InputError(
-            f"cv={cv!r} is not a fold count, a splitter or a list of (train, test) rows"
-        )
-    splits = []
-    for index, (train, test) in enumerate(pairs):
-        train, test = _check_rows(train, len(y), index), _check_rows(test, len(y), index)
-        if not labelled[train].any():
-            raise InputError(f"split {index} of cv has no labelled row to fit on")
-        held_out = np.zeros(len(y), dtype=bool)
-        held_out[test] = True
-        if held_out[train].any():
-            raise InputError(f"split {index} of cv has rows on both sides; they must not overlap")
-        splits.append((train, np.flatnonzero(held_out & labelled)))
-    if not splits:
-        raise InputError("cv gave no splits; a generator can be used only once, so pass a list")
-    has_t_test = isinstance(cv, _RANDOM_PARTITIONS) and len(splits) > 1
-    return ListedPlan(
-        "cv", f"{len(splits):,} splits {name}", len(splits), has_t_test, labelled, splits
-    )
-
-
-def resubstitution_plan(labelled: np.ndarray) -> ListedPlan:
-    """One resample that fits on every row and scores the same rows."""
-    split = (np.arange(len(labelled)), np.flatnonzero(labelled))
-    return ListedPlan("resubstitution", "resubstitution", 1, False, labelled, [split])
-
-
 def _units(
     labelled: np.ndarray, classes: np.ndarray | None, groups: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -306,12 +225,3 @@ def _holdout_size(test_size: Any, n_units: int, units: str) -> int:
             f"some of the {units} on each side"
         )
     return size
-
-
-def _check_rows(rows: Any, n: int, index: int) -> np.ndarray:
-    rows = np.asarray(rows)
-    if rows.dtype == bool and rows.shape == (n,):
-        return np.flatnonzero(rows)
-    if rows.size and (rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= n):
-        raise InputError(f"split {index} of cv must hold row numbers from 0 to {n - 1}")
-    return rows.astype(np.int64)

@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 
 from gpuimpute.backend import get_backend
 from gpuimpute.errors import GpuImputeWarning, InputError
-from gpuimpute.evaluation import plans
+from gpuimpute.evaluation import plans, splitters
 from gpuimpute.evaluation.batched import BatchedFits
 from gpuimpute.evaluation.bootstrap import blend_632, blend_632_plus
 from gpuimpute.evaluation.intervals import interval
@@ -77,7 +77,7 @@ class Study:
         mean, variance = self._pool(tally)
         resubstitution = None
         if plan.method.startswith("bootstrap"):
-            whole = plans.resubstitution_plan(plan.labelled)
+            whole = splitters.resubstitution_plan(plan.labelled)
             fitted = run_plan(fits, whole, self.score, seeds[:1], executor, name)
             resubstitution, variance = float(fitted.scores[0]), fitted.pooled()[1]
             plus = plan.method.endswith("+")
@@ -110,7 +110,7 @@ class Study:
         if not self.plan.has_t_test or n_held_out <= 1:
             return None
         n_train = self.plan.labelled.sum() - n_held_out
-        if isinstance(self.plan, plans.ListedPlan):
+        if isinstance(self.plan, splitters.ListedPlan):
             n_train = np.mean([self.plan.labelled[train].sum() for train, _ in self.plan.splits])
         return float(n_held_out / n_train)
 
@@ -121,8 +121,7 @@ class Study:
         if settings.cv is not None and not isinstance(settings.cv, Integral):
             if settings.n_repeats != 1:
                 raise InputError("n_repeats does not apply to cv; pass a repeated splitter")
-            rows = np.arange(len(labels.values))[:, None]
-            return plans.list_plan(settings.cv, rows, labels.values, labels.labelled, self.groups)
+            return splitters.list_plan(settings.cv, labels.values, labels.labelled, self.groups)
         return plans.draw_plan(
             settings.method,
             labels.labelled,
@@ -229,7 +228,7 @@ def _are_classifiers(estimators: list[Any], scoring: str | None) -> bool:
 def _count_rows(X: Any) -> int:
     if isinstance(X, list | tuple):
         return len(X)
-    shape = getattr(X, "shape", ())
+    shape: Any = getattr(X, "shape", ())
     if not len(shape) or not isinstance(shape[0], Integral):
         raise InputError(f"X is a {type(X).__name__}; pass an array or a data frame held in memory")
     return int(shape[0])

@@ -96,7 +96,7 @@ class BatchedModel(BaseEstimator, ABC):
         weights, unit = _whole_weights(sample_weight, table.n_rows)
         self.schema_, self.device_ = data.schema, data.backend.name
         self.n_features_in_ = table.n_columns
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if table.names is not None and all(isinstance(name, str) for name in table.names):
             self.feature_names_in_ = np.asarray(table.names, dtype=object)
         if labels.classes is not None:

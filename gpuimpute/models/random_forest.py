@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import psutil
 from sklearn.metrics import r2_score
 
 from gpuimpute.backend.types import Batch, Forest
-from gpuimpute.errors import GpuImputeWarning, InputError
+from gpuimpute.errors import GpuImputeWarning, InputError, MemoryLimitError
 from gpuimpute.models.base import Classifier, Regressor, TrainingSet, check_choice, check_whole
 from gpuimpute.models.trees import TreeModel, answers
 
@@ -32,6 +34,19 @@ class _RandomForest(TreeModel):
     def _shape(self) -> dict[str, Any]:
         bag = "bootstrap" if self.bootstrap else 1.0
         return {"n_trees": self.n_estimators, "bag": bag, "splitter": self.splitter}
+
+    def _grow(self, data: TrainingSet, batch: Batch, unit: float) -> Forest:
+        available = psutil.virtual_memory().available
+        if batch.n_forests == 1 and self._bytes_per_fit(data) > available:
+            # The worst case is far off for an easy problem, so one tree is grown and measured.
+            pilot = super()._grow(data, replace(batch, n_trees=1), unit)
+            size = sum(getattr(field, "nbytes", 0) for field in vars(pilot).values())
+            if (needed := 2 * size * batch.n_trees) > available:
+                raise MemoryLimitError(
+                    f"the forest needs about {needed / 1e9:.3g} GB, and {available / 1e9:.3g} GB "
+                    "is free; raise min_samples_leaf, or lower n_estimators or max_depth"
+                )
+        return super()._grow(data, batch, unit)
 
     def _after_fit(self, data: TrainingSet, batch: Batch, forest: Forest) -> None:
         if not self.oob_score:

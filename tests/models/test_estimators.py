@@ -2,6 +2,7 @@
 
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -129,6 +130,14 @@ def test_apply_gives_the_leaves_that_predictions_average():
 def test_forest_whose_bags_are_all_empty_answers_with_the_prior():
     for seed in range(20):
         assert gi.RandomForestRegressor(1, random_state=seed).fit([[1]], [7]).predict([[2]]) == 7
+
+
+def test_a_forest_too_large_for_memory_is_refused(monkeypatch):
+    X, y = make_friedman1(1000, random_state=0)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**6))
+    with pytest.raises(gi.MemoryLimitError, match=r"needs about .* GB.*min_samples_leaf"):
+        gi.RandomForestRegressor().fit(X, y)
+    assert gi.RandomForestRegressor(min_samples_leaf=10).fit(X, y).score(X, y) > 0.8
 
 
 def test_grid_search():

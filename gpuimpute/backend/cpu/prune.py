@@ -89,7 +89,7 @@ def _prune_trees(
             for entry in range(entry_offsets[slot], entry_offsets[slot + 1]):
                 weight = np.float64(shares[entry]) * leaf_weights[slot]
                 counts[_LEAF, slot, labels[entry]] = int(weight + 0.5)
-        node = 0
+        node = np.int64(0)
         while True:
             slot = base + node
             left, right = nodes[slot, LEFT], nodes[slot, RIGHT]

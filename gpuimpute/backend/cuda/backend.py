@@ -11,12 +11,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cuda import neighbours
+from gpuimpute.backend.cuda import bayes, neighbours, prune
 from gpuimpute.backend.cuda.arrays import bags_of
 from gpuimpute.backend.cuda.grow import Grower
 from gpuimpute.backend.cuda.launcher import Kernels
 from gpuimpute.backend.cuda.sources import constant
-from gpuimpute.backend.types import Array, Batch, Forest, LeafIndex
+from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Pruning
 from gpuimpute.errors import MemoryLimitError
 
 _DEFAULT_BUDGET = 3 * 2**30  # tens of millions of samples: enough to fill any GPU
@@ -163,6 +163,18 @@ class CudaBackend(Backend):
         n_strips = -(-n_rows // constant("ROWS_PER_THREAD")) * n_rows
         self.kernels.each("count_pairs", n_strips, leaves, n_trees, n_rows, n_strips, counts)
         return counts
+
+    @retrying
+    def prune(self, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:
+        return prune.prune(self.kernels, self.xp, forest, n_classes, rule)
+
+    @retrying
+    def sum_by_class(self, *arguments: Array) -> tuple[Array, Array]:
+        return bayes.sum_by_class(self.kernels, self.xp, *arguments)
+
+    @retrying
+    def log_likelihood(self, *arguments: Array) -> Array:
+        return bayes.log_likelihood(self.kernels, self.xp, *arguments)
 
 
 def _trees(forest: Forest, bins: Array) -> dict[str, Any]:

@@ -1,0 +1,81 @@
+"""`gpuimpute evaluate`."""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import gpuimpute as gi
+
+EVALUATE = "evaluate penguins.csv --trees 10 --seed 0 --target"
+
+
+def test_the_command_equals_the_library(command):
+    found = command(f"{EVALUATE} sex --json").summary
+    X = pd.read_csv("penguins.csv")
+    y = X.pop("sex")
+    expected = gi.estimate_accuracy(gi.RandomForestClassifier(10), X, y, random_state=0)
+    assert (found["score"], tuple(found["interval"])) == (expected.score, expected.interval)
+    assert (found["n_unlabelled"], found["seed"]) == (y.isna().sum(), 0)
+
+
+def test_several_models_are_ranked_for_a_person(command):
+    result = command(f"{EVALUATE} species --model baseline --model naive-bayes --repeats 2")
+    assert result.out.index("naive-bayes") < result.out.index("baseline")
+    assert "naive-bayes is better than every other" in result.out
+    assert "2 x stratified 10-fold" in result.out and "Wilson" in result.out
+    assert "naive-bayes: 2 x stratified" in result.err
+
+
+@pytest.mark.parametrize(
+    "method", ["holdout", "subsampling", "loo", "bootstrap632", "bootstrap632+"]
+)
+def test_each_method(command, method):
+    found = command(f"{EVALUATE} species --resamples 5 --json --method {method}").summary
+    assert found["method"] == method and found["score"] > 0.9
+    assert bool(found["warnings"]) == (method == "bootstrap632")
+
+
+def test_a_numeric_target_with_groups_and_an_imputer(command):
+    line = f"{EVALUATE} body_mass_g --groups island --folds 3 --impute rough --scoring rmse --json"
+    found = command(line).summary
+    assert (found["task"], found["batched"]) == ("regression", False)
+    assert "3 groups" in found["interval_method"] and 200 < found["score"] < 1000
+
+
+def test_the_task_of_a_whole_valued_target(command):
+    Path("t.csv").write_text("x,y\n" + "".join(f"{i},{i // 20}\n" for i in range(60)))
+    for flags, task in [("", "class"), ("--scoring mae", "regr"), ("--task regression", "regr")]:
+        assert command(f"evaluate t.csv --target y --json {flags}").summary["task"].startswith(task)
+
+
+def test_a_spreadsheets_file_on_standard_input_gives_the_same_score(command):
+    text = pd.read_csv("penguins.csv").to_csv(sep=";", decimal=",", index=False, na_rep="?")
+    line = "evaluate - --trees 10 --seed 0 --target species --decimal , --json"
+    found = command(line, stdin=text.encode("utf-8-sig")).summary
+    assert found["scores"] == command(f"{EVALUATE} species --json").summary["scores"]
+
+
+def test_report(command):
+    assert "Wrote r.html" in command(f"{EVALUATE} species --report r.html").out
+    assert "stratified 10-fold" in Path("r.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("Species", "Did you mean 'species'"),
+        ("species --drop beak", "--drop: there is no column 'beak'"),
+        ("species --model svm", "not 'svm'"),
+        ("body_mass_g --model tree", "for regression, choose forest"),
+        ("species --method jackknife", "choose from holdout"),
+        ("species --method loo --scoring auc", "one row at a time"),
+        ("species --scoring rmse", "not defined for a classifier"),
+        ("species --task regression", "not a number"),
+        ("species --folds 400", "344 labelled rows"),
+        ("species --report penguins.csv", "also the input"),
+    ],
+)
+def test_bad_requests_get_one_line(command, flags, message):
+    result = command(f"{EVALUATE} {flags} --quiet", status=2)
+    assert message in result.err and result.err.count("\n") == 1 and not result.out
