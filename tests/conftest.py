@@ -1,6 +1,7 @@
 """Fixtures that put a test on the GPU: emulated by default, the real one with `--gpu`."""
 
 import os
+import re
 import shutil
 import sys
 
@@ -16,6 +17,11 @@ _executed = set()
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the CUDA tests on the real GPU")
+    parser.addoption(
+        "--no-pool",
+        action="store_true",
+        help="with --gpu, allocate each array alone, so that compute-sanitizer sees where it ends",
+    )
     parser.addoption("--rapids", action="store_true", help="also test against the cuML package")
 
 
@@ -35,6 +41,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker("cuda")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A GPU machine may lack the packages of other areas' tests. Name those files as skipped."""
+    report = yield
+    absent = re.search(r"No module named '(dask|distributed|polars|treelite)'", report.longreprtext)
+    if report.failed and absent and collector.config.getoption("--gpu"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, absent[0])
+    return report
+
+
 def require(available, reason):
     """Skip a test layer that this machine cannot run. CI must run them all."""
     if not available:
@@ -48,11 +64,15 @@ def cuda(request, monkeypatch):
     if request.config.getoption("--gpu"):
         import cupy
 
+        if request.config.getoption("--no-pool"):
+            cupy.cuda.set_allocator(None)
         yield cupy
         return
     require(shutil.which("g++") and sys.platform == "linux", "the emulator needs g++ on Linux")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setitem(sys.modules, "cupy", module.cupy)
+    for package in ("cuml", "cudf"):  # If installed, they cannot run on the emulator.
+        monkeypatch.setitem(sys.modules, package, None)
     kernels.executed.clear()
     yield module.cupy
     request.node.user_properties.append(("kernels", " ".join(sorted(kernels.executed))))

@@ -14,6 +14,7 @@ import typer
 from gpuimpute._version import __version__
 from gpuimpute.cli.apply import apply
 from gpuimpute.cli.console import printable
+from gpuimpute.cli.doctor import doctor
 from gpuimpute.cli.evaluate import evaluate
 from gpuimpute.cli.impute import impute
 from gpuimpute.errors import GpuImputeError
@@ -32,6 +33,7 @@ app = typer.Typer(
 app.command()(impute)
 app.command()(apply)
 app.command()(evaluate)
+app.command()(doctor)
 
 
 def _show_version(asked: bool) -> None:

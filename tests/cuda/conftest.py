@@ -1,6 +1,11 @@
+import sys
+from importlib.util import find_spec
+
 import pytest
 
 from gpuimpute.backend import get_backend
+from tests.conftest import require
+from tests.cuda import pretend_cuml
 
 
 @pytest.fixture
@@ -11,3 +16,13 @@ def cpu():
 @pytest.fixture
 def gpu(cuda):
     return get_backend("cuda")
+
+
+@pytest.fixture
+def cuml(cuda, monkeypatch):
+    """Makes cuML look installed. Returns the list of its fits."""
+    require(find_spec("treelite"), "Treelite is not installed")
+    monkeypatch.setitem(sys.modules, "cuml", pretend_cuml)
+    monkeypatch.setitem(sys.modules, "cuml.ensemble", pretend_cuml)
+    pretend_cuml.fits.clear()
+    return pretend_cuml.fits

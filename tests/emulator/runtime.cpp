@@ -16,9 +16,13 @@
 
 namespace emulator {
 using Word = unsigned long long;
-struct Index { unsigned x, y, z; };
+struct Index {
+    unsigned x, y, z;
+};
 struct Arguments;
-struct Range { uintptr_t start, end; };
+struct Range {
+    uintptr_t start, end;
+};
 [[noreturn]] void fail(const char* format, ...);
 
 namespace {
@@ -34,7 +38,12 @@ struct Warp {
 };
 
 // The latest write to an address. Addresses that share a slot evict each other.
-struct Write { uintptr_t address; Word time; int thread; bool atomic; };
+struct Write {
+    uintptr_t address;
+    Word time;
+    int thread;
+    bool atomic;
+};
 
 alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
 alignas(64) char shared_memory[MAX_SHARED_BYTES + (MAX_DECLARATIONS + 2) * (GUARD_BYTES + 64)];
@@ -114,7 +123,8 @@ __attribute__((noinline)) void make_fiber() {
 Warp& meet_warp(unsigned mask, Word value, int line, bool orders_memory) {
     if (mask != ~0u) fail("line %d: only full-warp masks are emulated", line);
     Warp& warp = warps[thread / 32];
-    if (warp.arrived && warp.line != line) fail("a warp diverged: lines %d and %d", warp.line, line);
+    if (warp.arrived && warp.line != line)
+        fail("a warp diverged: lines %d and %d", warp.line, line);
     warp.line = line;
     warp.offered[thread % 32] = value;
     warp.arrived |= 1u << thread % 32;
@@ -131,7 +141,8 @@ Warp& meet_warp(unsigned mask, Word value, int line, bool orders_memory) {
 
 char* allocate_shared(size_t bytes) {
     if ((shared_bytes += bytes) > MAX_SHARED_BYTES) fail("more than 48 KB of shared memory");
-    const uintptr_t end = shared_ranges.empty() ? uintptr_t(shared_memory) : shared_ranges.back().end;
+    const uintptr_t end =
+        shared_ranges.empty() ? uintptr_t(shared_memory) : shared_ranges.back().end;
     const uintptr_t start = (end + GUARD_BYTES + 63) / 64 * 64;
     shared_ranges.push_back({start, start + bytes});
     return static_cast<char*>(std::memset(reinterpret_cast<char*>(start), POISON, bytes));
@@ -203,7 +214,8 @@ void* static_shared(int declaration, unsigned long bytes) {
 }
 
 void block_barrier(int line) {
-    if (n_waiting && barrier_line != line) fail("a block diverged: lines %d and %d", barrier_line, line);
+    if (n_waiting && barrier_line != line)
+        fail("a block diverged: lines %d and %d", barrier_line, line);
     barrier_line = line;
     if (++n_waiting < n_threads) return suspend();
     n_waiting = 0;
@@ -248,13 +260,14 @@ extern "C" const char* launch(void (*kernel)(const Arguments*), const Arguments*
     return nullptr;
 }
 
-#define HOOKS(bytes) \
+#define HOOKS(bytes)                                                                          \
     void __tsan_read##bytes(void* address) { check(address, bytes, READ, ALIGNMENT(bytes)); } \
     void __tsan_write##bytes(void* address) { check(address, bytes, WRITE, ALIGNMENT(bytes)); }
 #define ALIGNMENT(bytes) (bytes < 8 ? bytes : 8)
 extern "C" {
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-void __tsan_read_range(void* address, size_t bytes) { check(address, bytes, READ, 1); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16) void __tsan_read_range(void* address, size_t bytes) {
+    check(address, bytes, READ, 1);
+}
 void __tsan_write_range(void* address, size_t bytes) { check(address, bytes, WRITE, 1); }
 void __tsan_init() {}
 }

@@ -40,16 +40,21 @@ def open_cuda(ordinal: int | None = None, memory: int | None = None) -> Backend:
     try:
         import cupy
     except ImportError as error:
+        if not gpu_present():
+            raise DeviceError(_no_gpu()) from error
         absent = error.name == "cupy"
         reason = "CuPy is not installed" if absent else f"CuPy fails to load ({_gist(error)})"
-        advice = _INSTALL if gpu_present() else f"{_no_gpu()}. On a machine with one, {_INSTALL}"
-        raise DeviceError(f"cannot use CUDA: {reason}; {advice}, {_OR_CPU}") from error
+        raise DeviceError(f"cannot use CUDA: {reason}; {_INSTALL}, {_OR_CPU}") from error
 
     try:
         n_devices = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
-        advice = "update the driver to suit CuPy's CUDA version" if gpu_present() else _no_gpu()
-        raise DeviceError(f"cannot use CUDA: {_gist(error)}; {advice}, {_OR_CPU}") from error
+        if not gpu_present():
+            raise DeviceError(_no_gpu()) from error
+        raise DeviceError(
+            f"cannot use CUDA: {_gist(error)}; update the driver to suit CuPy's CUDA version, "
+            f"{_OR_CPU}"
+        ) from error
     if ordinal is not None and ordinal >= n_devices:
         raise DeviceError(
             f"cannot use cuda:{ordinal}: {n_devices} GPU(s) are visible, numbered from 0"
@@ -82,7 +87,8 @@ def _driver_shows_gpu() -> bool:
 
 
 def _no_gpu() -> str:
-    return "CUDA_VISIBLE_DEVICES hides every GPU" if _gpus_hidden() else "no NVIDIA GPU was found"
+    reason = "CUDA_VISIBLE_DEVICES hides every GPU" if _gpus_hidden() else "no NVIDIA GPU was found"
+    return f'cannot use CUDA: {reason}; use device="cpu"'
 
 
 def _gist(error: BaseException) -> str:

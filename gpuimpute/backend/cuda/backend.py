@@ -16,7 +16,7 @@ from gpuimpute.backend.cuda.arrays import bags_of
 from gpuimpute.backend.cuda.grow import Grower
 from gpuimpute.backend.cuda.launcher import Kernels
 from gpuimpute.backend.cuda.sources import constant
-from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Pruning
+from gpuimpute.backend.types import Array, Batch, Forest, LeafIndex, Pruning
 from gpuimpute.errors import MemoryLimitError
 
 _DEFAULT_BUDGET = 3 * 2**30  # tens of millions of samples: enough to fill any GPU

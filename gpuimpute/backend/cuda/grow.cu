@@ -79,8 +79,9 @@ extern "C" __global__ void summarise_tiles(Plan plan, Chunk chunk, Level level) 
     __shared__ i32 group_weights[SPLIT_CLASSES];
     const Tile tile = tile_of(plan, level, blockIdx.x);
     const i64 first_target = samples_of(chunk, tile.task.side, tile.task.start)->target;
-    const Summary part = summarise(samples_of(chunk, tile.task.side, tile.start), tile.size,
-                                   first_target, plan.n_classes[tile.task.forest] > 0, group_weights);
+    const Summary part =
+        summarise(samples_of(chunk, tile.task.side, tile.start), tile.size, first_target,
+                  plan.n_classes[tile.task.forest] > 0, group_weights);
     if (group_weights[lane_index()])
         atomicAdd(&tile.state->group_weights[lane_index()], group_weights[lane_index()]);
     if (lane_index() > 0) return;
@@ -99,7 +100,8 @@ extern "C" __global__ void partition_tiles(Plan plan, Chunk chunk, Level level) 
     i32 n_left = 0;
 #pragma unroll 4
     for (i32 i = lane_index(); i < tile.size; i += WARP)
-        n_left += goes_left(split.rule, tile.state->subset, bin_of(plan, samples[i].row, split.column));
+        n_left +=
+            goes_left(split.rule, tile.state->subset, bin_of(plan, samples[i].row, split.column));
     n_left = warp_sum(n_left);
     i32 left = 0, right = 0;
     if (lane_index() == 0) {
@@ -164,8 +166,9 @@ extern "C" __global__ void weigh_leaves(Chunk chunk, const i32* __restrict__ slo
 }
 
 // Keys that sort samples by leaf, then by class or by row.
-extern "C" __global__ void key_entries(Chunk chunk, const i32* __restrict__ slot_ends, bool by_class,
-                                       i64* __restrict__ keys, i32* __restrict__ weights) {
+extern "C" __global__ void key_entries(Chunk chunk, const i32* __restrict__ slot_ends,
+                                       bool by_class, i64* __restrict__ keys,
+                                       i32* __restrict__ weights) {
     for (i64 position = thread_index(); position < chunk.n_positions; position += thread_count()) {
         const Sample sample = *samples_of(chunk, 0, position);
         const i64 label = by_class ? sample.target >> CLASS_SHIFT : sample.row;

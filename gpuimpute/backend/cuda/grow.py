@@ -183,7 +183,7 @@ class Grower:
     def _split_large(
         self, chunk: dict[str, Any], queue: dict[str, Any], n_large: int, n_tiles: int
     ) -> dict[str, Any]:
-        """Choose a split for each large node in the queue, move its samples, and return the level."""
+        """Choose a split for each large node in the queue and move its samples."""
         launch, splitter = self.kernels.launch, self.splitter
         step = max(1, self.budget // 4 // (4 * splitter.tally_words))
         level = {

@@ -12,6 +12,9 @@
 constexpr i32 CLASS_SHIFT = 5;
 constexpr i32 MAX_TILE_ROWS = 4096;
 
+// The occupancy to compile for. Left to aim higher, the assembler spills registers to get there.
+constexpr i32 WARPS_PER_SM = 16;
+
 struct Plan {
     Bags bags;
     const u8* bins;
@@ -164,8 +167,14 @@ __device__ inline bool may_split(const Plan& plan, const Task& task, const Summa
 __device__ inline View view_of(const Chunk& chunk, const Task& task, const Summary& summary,
                                const i32* group_weights) {
     const u32 groups = __ballot_sync(ALL_LANES, group_weights[lane_index()] > 0);
-    return {samples_of(chunk, task.side, task.start), group_weights, summary.target_sum,
-            task.size, summary.weight, task.forest, task.key, groups};
+    return {samples_of(chunk, task.side, task.start),
+            group_weights,
+            summary.target_sum,
+            task.size,
+            summary.weight,
+            task.forest,
+            task.key,
+            groups};
 }
 
 // Writes the samples that go left upwards from `left`, and the others downwards from below
@@ -215,8 +224,14 @@ __device__ inline void record_split(const Chunk& chunk, const Task& task, Split 
 
 __device__ inline Task child_of(const Task& task, i32 n_left, bool is_right) {
     const i32 middle = task.start + n_left;
-    return {is_right ? middle : task.start, is_right ? task.size - n_left : n_left, task.forest,
-            task.depth + 1, derive(task.key, is_right), 2u * middle + is_right, 1 - task.side, 0};
+    return {is_right ? middle : task.start,
+            is_right ? task.size - n_left : n_left,
+            task.forest,
+            task.depth + 1,
+            derive(task.key, is_right),
+            2u * middle + is_right,
+            1 - task.side,
+            0};
 }
 
 // Grows a small node to its leaves. `find_split(view)` leaves a subset rule in `subset`.
@@ -244,7 +259,8 @@ __device__ inline void finish_subtree(const Plan& plan, const Chunk& chunk, Task
             task = stack[--n_waiting];
         } else {
             Sample* moved = samples_of(chunk, 1 - task.side, task.start);
-            const i32 n_left = scatter(plan, samples, task.size, split, subset, moved, moved + task.size);
+            const i32 n_left =
+                scatter(plan, samples, task.size, split, subset, moved, moved + task.size);
             record_split(chunk, task, split, subset, n_left);
             const bool right_first = 2 * n_left > task.size;
             if (lane_index() == 0) stack[n_waiting] = child_of(task, n_left, !right_first);

@@ -1,6 +1,5 @@
 """The one way to launch a kernel. CuPy checks no argument, so this does."""
 
-import operator
 from collections.abc import Iterable, Mapping
 from functools import cache
 from types import ModuleType
@@ -114,7 +113,7 @@ def _scalar(kernel: str, parameter: Parameter, value: Any) -> np.generic:
     if not isinstance(value, kinds.get(parameter.dtype.kind, (int, np.integer))):
         raise TypeError(f"{kernel}: `{parameter.name}` must be {parameter.dtype}, not {value!r}")
     if parameter.dtype.kind in "iu":
-        value = operator.index(value)  # NumPy checks the range of Python integers only.
+        value = int(value)  # NumPy checks the range of Python integers only.
     try:
         return parameter.dtype.type(value)
     except OverflowError:

@@ -30,15 +30,17 @@ struct Tables {
     i64 shared_size;
 };
 
-extern "C" __global__ void count_members(const i32* __restrict__ leaves, const i64* __restrict__ offsets,
-                                         i64 n_rows, i64 n_cells, i32* sizes) {
+extern "C" __global__ void count_members(const i32* __restrict__ leaves,
+                                         const i64* __restrict__ offsets, i64 n_rows, i64 n_cells,
+                                         i32* sizes) {
     for (i64 cell = thread_index(); cell < n_cells; cell += thread_count())
         if (leaves[cell] >= 0) atomicAdd(&sizes[offsets[cell / n_rows] + leaves[cell]], 1);
 }
 
 // Keys that sort the rows of some trees by leaf, then by row. `offsets` starts at the first tree.
-extern "C" __global__ void key_members(const i32* __restrict__ leaves, const i64* __restrict__ offsets,
-                                       i64 n_rows, i64 n_cells, i64* __restrict__ keys) {
+extern "C" __global__ void key_members(const i32* __restrict__ leaves,
+                                       const i64* __restrict__ offsets, i64 n_rows, i64 n_cells,
+                                       i64* __restrict__ keys) {
     for (i64 cell = thread_index(); cell < n_cells; cell += thread_count()) {
         const i64 slot = offsets[cell / n_rows] - offsets[0] + leaves[cell];
         keys[cell] = leaves[cell] < 0 ? NO_LEAF : slot << 32 | cell % n_rows;
@@ -47,9 +49,10 @@ extern "C" __global__ void key_members(const i32* __restrict__ leaves, const i64
 
 // `uncapped_starts` is where each leaf would start if it kept all of its rows.
 extern "C" __global__ void place_members(const i64* __restrict__ keys, i64 n_keys,
-                                         const i64* __restrict__ offsets, i32 first_tree, i32 n_trees,
-                                         const i64* __restrict__ uncapped_starts,
-                                         const i64* __restrict__ starts, i32* __restrict__ members) {
+                                         const i64* __restrict__ offsets, i32 first_tree,
+                                         i32 n_trees, const i64* __restrict__ uncapped_starts,
+                                         const i64* __restrict__ starts,
+                                         i32* __restrict__ members) {
     for (i64 i = thread_index(); i < n_keys && keys[i] != NO_LEAF; i += thread_count()) {
         const i64 slot = offsets[0] + (keys[i] >> 32);
         const i64 first = uncapped_starts[slot] - uncapped_starts[offsets[0]], j = i - first;
@@ -57,7 +60,8 @@ extern "C" __global__ void place_members(const i64* __restrict__ keys, i64 n_key
         const i64 kept = starts[slot + 1] - starts[slot];
         if (j >= kept) continue;
         i64 rank = j;
-        if (kept < size) rank = (j * size + mix(first_tree + run_of(offsets, n_trees, slot)) % size) / kept;
+        if (kept < size)
+            rank = (j * size + mix(first_tree + run_of(offsets, n_trees, slot)) % size) / kept;
         members[starts[slot] + j] = (i32)keys[first + rank];
     }
 }
@@ -79,7 +83,8 @@ extern "C" __global__ void count_mates(Search search, i64* most) {
     i64 mine = 0;
     for (i64 query = thread_index(); query < search.n_queries; query += thread_count()) {
         i64 total = 0;
-        for (i32 tree = 0; tree < search.n_trees; tree++) total += mates_of(search, query, tree).size;
+        for (i32 tree = 0; tree < search.n_trees; tree++)
+            total += mates_of(search, query, tree).size;
         mine = max(mine, total);
     }
     mine = warp_max(mine);
@@ -127,12 +132,14 @@ __device__ inline Ranking rank_donors(const Search& search, const Tables& tables
 
     const i64 most = min((i64)n_mates, search.n_donors);
     const u32 size = most + most / 2 + 1;  // as `table_size` in neighbours.py
-    u64* keys = size <= tables.shared_size ? shared_keys : tables.spill + blockIdx.x * tables.spill_size;
+    u64* keys =
+        size <= tables.shared_size ? shared_keys : tables.spill + blockIdx.x * tables.spill_size;
     for (u32 i = threadIdx.x; i < size; i += blockDim.x) keys[i] = 0;
     __syncthreads();
 
     u32* halves = (u32*)keys;
-    for (i32 tree = threadIdx.x / LANES_PER_LEAF; tree < search.n_trees; tree += blockDim.x / LANES_PER_LEAF) {
+    for (i32 tree = threadIdx.x / LANES_PER_LEAF; tree < search.n_trees;
+         tree += blockDim.x / LANES_PER_LEAF) {
         const Mates mates = mates_of(search, query, tree);
         const u32 weight = search.by_size ? max(1, LEAF_UNIT / max(mates.size, 1)) : 1;
         for (i32 i = threadIdx.x % LANES_PER_LEAF; i < mates.size; i += LANES_PER_LEAF) {
@@ -160,7 +167,8 @@ __device__ inline Ranking rank_donors(const Search& search, const Tables& tables
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK)
-find_nearest(Search search, Tables tables, i64 k, i32* __restrict__ rows, i32* __restrict__ weights) {
+    find_nearest(Search search, Tables tables, i64 k, i32* __restrict__ rows,
+                 i32* __restrict__ weights) {
     for (i64 query = blockIdx.x; query < search.n_queries; query += gridDim.x) {
         const Ranking ranking = rank_donors(search, tables, query);
         for (i32 rank = threadIdx.x; rank < k; rank += blockDim.x) {
@@ -171,7 +179,8 @@ find_nearest(Search search, Tables tables, i64 k, i32* __restrict__ rows, i32* _
 }
 
 // One sweep over the donors for each level among them, in rising order, needs no table of votes.
-__device__ inline double vote(const Ranking& ranking, i32 n_ranks, const double* values, i64 stride) {
+__device__ inline double vote(const Ranking& ranking, i32 n_ranks, const double* values,
+                              i64 stride) {
     double winner = 0.0;
     i64 most_votes = 0;
     for (double level = 0.0; level < infinity();) {
@@ -190,9 +199,9 @@ __device__ inline double vote(const Ranking& ranking, i32 n_ranks, const double*
 
 // A block ranks a query's donors, and then a thread fills each wanted cell. `fills` starts as NaN.
 extern "C" __global__ void __launch_bounds__(BLOCK)
-fill_queries(Search search, Tables tables, i64 k, const double* __restrict__ donors,
-             const i32* __restrict__ n_levels, const bool* __restrict__ wanted,
-             const bool* __restrict__ any_wanted, i64 n_columns, double* __restrict__ fills) {
+    fill_queries(Search search, Tables tables, i64 k, const double* __restrict__ donors,
+                 const i32* __restrict__ n_levels, const bool* __restrict__ wanted,
+                 const bool* __restrict__ any_wanted, i64 n_columns, double* __restrict__ fills) {
     for (i64 query = blockIdx.x; query < search.n_queries; query += gridDim.x) {
         if (!any_wanted[query]) continue;
         const Ranking ranking = rank_donors(search, tables, query);
@@ -210,15 +219,17 @@ fill_queries(Search search, Tables tables, i64 k, const double* __restrict__ don
             }
             if (total_weight)
                 fills[query * n_columns + column] =
-                    n_levels[column] ? vote(ranking, rank, donors + column, n_columns) : total / total_weight;
+                    n_levels[column] ? vote(ranking, rank, donors + column, n_columns)
+                                     : total / total_weight;
         }
     }
 }
 
 // A thread sums one feature over one leaf, in the order of its members.
-extern "C" __global__ void sum_leaves(const i64* __restrict__ starts, const i32* __restrict__ members,
-                                      bool by_size, const double* __restrict__ features, i64 width,
-                                      i64 n_cells, double* __restrict__ sums) {
+extern "C" __global__ void sum_leaves(const i64* __restrict__ starts,
+                                      const i32* __restrict__ members, bool by_size,
+                                      const double* __restrict__ features, i64 width, i64 n_cells,
+                                      double* __restrict__ sums) {
     for (i64 cell = thread_index(); cell < n_cells; cell += thread_count()) {
         const i64 first = starts[cell / width], end = starts[cell / width + 1];
         const double* feature = features + cell % width;
@@ -228,9 +239,10 @@ extern "C" __global__ void sum_leaves(const i64* __restrict__ starts, const i32*
     }
 }
 
-extern "C" __global__ void add_leaves(const i32* __restrict__ leaves, const i64* __restrict__ offsets,
-                                      i32 n_trees, const double* __restrict__ sums, i64 n_queries,
-                                      i64 width, double* __restrict__ result) {
+extern "C" __global__ void add_leaves(const i32* __restrict__ leaves,
+                                      const i64* __restrict__ offsets, i32 n_trees,
+                                      const double* __restrict__ sums, i64 n_queries, i64 width,
+                                      double* __restrict__ result) {
     for (i64 cell = thread_index(); cell < n_queries * width; cell += thread_count()) {
         const i64 query = cell / width, feature = cell % width;
         double total = result[cell];
@@ -252,7 +264,8 @@ extern "C" __global__ void count_pairs(const i32* __restrict__ leaves, i32 n_tre
             const i32 leaf = own[other];
             if (leaf < 0) continue;
 #pragma unroll
-            for (i32 i = 0; i < ROWS_PER_THREAD; i++) shared[i] += own[min(first + i, n_rows - 1)] == leaf;
+            for (i32 i = 0; i < ROWS_PER_THREAD; i++)
+                shared[i] += own[min(first + i, n_rows - 1)] == leaf;
         }
 #pragma unroll
         for (i32 i = 0; i < ROWS_PER_THREAD; i++)

@@ -27,7 +27,8 @@ extern "C" __global__ void bin_values(const double* __restrict__ values,
 
 // The row's leaf, or -1 if there are bags and the tree drew the row.
 __device__ inline i32 descend(const Trees& trees, const Bags& bags, i32 tree, i32 row) {
-    if (bags.seeds && weight_in_tree(bags, tree / trees.n_trees, stream_key(bags, tree, BAG_STREAM), row))
+    if (bags.seeds &&
+        weight_in_tree(bags, tree / trees.n_trees, stream_key(bags, tree, BAG_STREAM), row))
         return -1;
     const i64 offset = trees.offsets[tree];
     const u8* bins = trees.bins + row * trees.n_columns;

@@ -1,7 +1,8 @@
 // The best splitter, as cpu/split_best.py defines it.
 //
 // A warp tallies one column at a time in shared memory, a lane to a sample, and then scores the
-// occupied bins, a lane to a cut. Only occupied bins are read and cleared, so a small node is cheap.
+// occupied bins, a lane to a cut. Only occupied bins are read and cleared, so a small node is
+// cheap.
 #include "growth.cuh"
 
 // A histogram is planes of N_BINS words: the weight of each group, or for a numeric target the
@@ -42,17 +43,20 @@ __device__ inline i32 pick(const Plan& plan, const View& node, i32 draw, const S
         __syncwarp();
     }
     i32 place = (u64)derive(node.key, FIRST_DRAW + draw) * n_columns >> 32;
-    while (scratch.picked[place >> 5] >> (place & 31) & 1) place = place + 1 < n_columns ? place + 1 : 0;
+    while (scratch.picked[place >> 5] >> (place & 31) & 1)
+        place = place + 1 < n_columns ? place + 1 : 0;
     __syncwarp();
     if (lane_index() == 0) scratch.picked[place >> 5] |= 1u << (place & 31);
     __syncwarp();
     return column_at(plan, node.forest, place);
 }
 
-__device__ inline void tally(const Plan& plan, const View& node, i32 column, const Scratch& scratch) {
+__device__ inline void tally(const Plan& plan, const View& node, i32 column,
+                             const Scratch& scratch) {
     const auto add = [&](const Sample& sample, i32 bin) {
         u32* cell = scratch.cells + bin + (node.groups ? group_of(sample) * N_BINS : 0);
-        if (atomicAdd(cell, (u32)sample.weight) == 0) atomicOr(&scratch.occupied[bin >> 5], 1u << (bin & 31));
+        if (atomicAdd(cell, (u32)sample.weight) == 0)
+            atomicOr(&scratch.occupied[bin >> 5], 1u << (bin & 31));
         if (!node.groups) add_wide(cell + N_BINS, cell + 2 * N_BINS, sample.weight * sample.target);
     };
     // Two samples a turn, so that a lane waits once for both of their bins.
@@ -72,7 +76,8 @@ __device__ inline i32 list_occupied(const Scratch& scratch) {
     i32 n_occupied = 0;
     for (i32 word = 0; word < SUBSET_WORDS; word++) {
         const u32 bits = scratch.occupied[word];
-        if (bits >> lane_index() & 1) scratch.order[n_occupied + rank_in(bits)] = word * 32 + lane_index();
+        if (bits >> lane_index() & 1)
+            scratch.order[n_occupied + rank_in(bits)] = word * 32 + lane_index();
         n_occupied += __popc(bits);
     }
     __syncwarp();
@@ -84,13 +89,16 @@ __device__ inline i32 list_occupied(const Scratch& scratch) {
 __device__ inline void rank_levels(const View& node, i32 n_occupied, const Scratch& scratch) {
     i32 heaviest = 0;
     for (u32 rest = node.groups; rest; rest &= rest - 1)
-        if (node.group_weights[lowest_bit(rest)] > node.group_weights[heaviest]) heaviest = lowest_bit(rest);
+        if (node.group_weights[lowest_bit(rest)] > node.group_weights[heaviest])
+            heaviest = lowest_bit(rest);
     u8* unranked = scratch.order + N_BINS;
     for (i32 i = lane_index(); i < n_occupied; i += WARP) {
         const u32* cells = scratch.cells + (unranked[i] = scratch.order[i]);
         u32 weight = node.groups ? 0 : cells[0];
-        for (u32 rest = node.groups; rest; rest &= rest - 1) weight += cells[lowest_bit(rest) * N_BINS];
-        const i64 sum = node.groups ? cells[heaviest * N_BINS] : join_wide(cells[N_BINS], cells[2 * N_BINS]);
+        for (u32 rest = node.groups; rest; rest &= rest - 1)
+            weight += cells[lowest_bit(rest) * N_BINS];
+        const i64 sum =
+            node.groups ? cells[heaviest * N_BINS] : join_wide(cells[N_BINS], cells[2 * N_BINS]);
         scratch.ranks[i] = (double)sum / weight;
     }
     __syncwarp();
@@ -110,7 +118,8 @@ struct Cut {
 };
 
 // Empties the histogram, and returns the best of the cuts that this lane scored.
-__device__ inline Cut score_cuts(const Plan& plan, const View& node, i32 n_occupied, const Scratch& scratch) {
+__device__ inline Cut score_cuts(const Plan& plan, const View& node, i32 n_occupied,
+                                 const Scratch& scratch) {
     Cut best = {-infinity(), 0, 0};
     i64 carried = 0;  // lane k holds the sum of plane k over the earlier rounds
     for (i32 first = 0; first < n_occupied; first += WARP) {
@@ -153,7 +162,8 @@ __device__ inline Cut score_cuts(const Plan& plan, const View& node, i32 n_occup
         if (!has_bin || min(on_left, on_right) < plan.min_leaf[node.forest]) continue;
         double score;
         if (!node.groups) score = variance_gain(node, on_left, left_sum);
-        else if (plan.entropies) score = left_purity - plan.entropies[on_left] - plan.entropies[on_right];
+        else if (plan.entropies)
+            score = left_purity - plan.entropies[on_left] - plan.entropies[on_right];
         else score = (double)left_purity / on_left + (double)right_purity / on_right;
         if (score > best.score) best = {score, first + lane_index() + 1, on_left};
     }
@@ -175,7 +185,8 @@ __device__ inline void consider(const Plan& plan, const View& node, i32 column,
         if (unordered) {
             const i32 on_left = from_lane(mine.on_left, (n_bins - 1) % WARP);
             const bool absent_go_left = on_left >= node.weight - on_left;
-            if (lane_index() < SUBSET_WORDS) scratch.subset[lane_index()] = absent_go_left ? ~0u : 0u;
+            if (lane_index() < SUBSET_WORDS)
+                scratch.subset[lane_index()] = absent_go_left ? ~0u : 0u;
             __syncwarp();
             for (i32 i = lane_index(); i < n_occupied; i += WARP) {
                 const i32 bin = scratch.order[i];
@@ -187,13 +198,14 @@ __device__ inline void consider(const Plan& plan, const View& node, i32 column,
     __syncwarp();
 }
 
-__device__ inline bool keeps_drawing(const Plan& plan, const View& node, i32 draw, const Choice& best) {
+__device__ inline bool keeps_drawing(const Plan& plan, const View& node, i32 draw,
+                                     const Choice& best) {
     return draw < plan.n_columns[node.forest] &&
            (draw < plan.max_features[node.forest] || best.split.column == NO_COLUMN);
 }
 
-extern "C" __global__ void __launch_bounds__(WARP)
-finish_best(Plan plan, Chunk chunk, const i32* small) {
+extern "C" __global__ void __launch_bounds__(WARP, WARPS_PER_SM)
+    finish_best(Plan plan, Chunk chunk, const i32* small) {
     const Scratch scratch = make_scratch(plan, chunk);
     const Task task = ((const Task*)small)[blockIdx.x];
     finish_subtree(plan, chunk, task, scratch.subset, [&](const View& node) {
@@ -219,8 +231,8 @@ __device__ inline Draws draws_of(const Plan& plan, const Level& level, const Tas
     return {task.attempt ? end - room : 0, min(end, plan.n_columns[task.forest])};
 }
 
-extern "C" __global__ void __launch_bounds__(WARP)
-tally_tiles(Plan plan, Chunk chunk, Level level) {
+extern "C" __global__ void __launch_bounds__(WARP, WARPS_PER_SM)
+    tally_tiles(Plan plan, Chunk chunk, Level level) {
     const Tile tile = tile_of(plan, level, blockIdx.x);
     if (!needs_tally(plan, level, tile)) return;
     const Scratch scratch = make_scratch(plan, chunk);
@@ -241,7 +253,8 @@ tally_tiles(Plan plan, Chunk chunk, Level level) {
                 cells[cell] = 0;
             }
             if (node.groups) continue;
-            add_wide(totals + N_BINS, totals + 2 * N_BINS, join_wide(cells[N_BINS], cells[2 * N_BINS]));
+            add_wide(totals + N_BINS, totals + 2 * N_BINS,
+                     join_wide(cells[N_BINS], cells[2 * N_BINS]));
             cells[N_BINS] = cells[2 * N_BINS] = 0;
         }
         histogram += plan.n_planes * N_BINS;
@@ -249,8 +262,8 @@ tally_tiles(Plan plan, Chunk chunk, Level level) {
 }
 
 // A block for each large node.
-extern "C" __global__ void __launch_bounds__(WARP)
-choose_best(Plan plan, Chunk chunk, Level level) {
+extern "C" __global__ void __launch_bounds__(WARP, WARPS_PER_SM)
+    choose_best(Plan plan, Chunk chunk, Level level) {
     const i32 number = level.first + blockIdx.x;
     const Task task = ((const Task*)level.large)[number];
     State& state = ((State*)level.states)[number];

@@ -49,7 +49,8 @@ __device__ inline Candidate deal(const Plan& plan, const View& node, i32 attempt
 
 // Calls visit(sample, shuffled bin) for each sample. Reading several ahead hides the latency.
 template <class Visit>
-__device__ inline void walk(const Plan& plan, const View& node, const Candidate& mine, Visit visit) {
+__device__ inline void walk(const Plan& plan, const View& node, const Candidate& mine,
+                            Visit visit) {
     constexpr i32 AHEAD = 4;
     __shared__ Sample staged[WARP];
     for (i32 first = 0; first < node.size; first += WARP) {
@@ -74,9 +75,8 @@ struct Range {
 
 __device__ inline Range find_range(const Plan& plan, const View& node, const Candidate& mine) {
     Range range = {N_BINS - 1, 0};
-    walk(plan, node, mine, [&](const Sample&, i32 bin) {
-        range = {min(range.low, bin), max(range.high, bin)};
-    });
+    walk(plan, node, mine,
+         [&](const Sample&, i32 bin) { range = {min(range.low, bin), max(range.high, bin)}; });
     return range;
 }
 
@@ -85,7 +85,8 @@ __device__ inline void draw_cut(Candidate& mine, Range range) {
 }
 
 // Tallies what goes left. Plane k of this lane is left[k * WARP], which keeps banks apart.
-__device__ inline void count_left(const Plan& plan, const View& node, const Candidate& mine, u32* left) {
+__device__ inline void count_left(const Plan& plan, const View& node, const Candidate& mine,
+                                  u32* left) {
     const i32 cut = mine.rule & 255;
     if (node.groups) {
         for (u32 rest = node.groups; rest; rest &= rest - 1) left[lowest_bit(rest) * WARP] = 0;
@@ -120,9 +121,10 @@ __device__ inline void consider(const Plan& plan, const View& node, i32 attempt,
     }
     const i32 on_right = node.weight - on_left;
     if (min(on_left, on_right) < plan.min_leaf[node.forest]) return;
-    const double score = attempt > 0   ? 0.0
-                         : node.groups ? left_squares / on_left + right_squares / on_right
-                                       : variance_gain(node, on_left, join_wide(left[stride], left[2 * stride]));
+    const double score =
+        attempt > 0   ? 0.0
+        : node.groups ? left_squares / on_left + right_squares / on_right
+                      : variance_gain(node, on_left, join_wide(left[stride], left[2 * stride]));
     const i64 rank = (i64)ticket_of(mine.draw) << 32 | mine.place;
     if (score > best.score || (score == best.score && rank < best.rank))
         best = {score, rank, {mine.column, mine.rule}};
@@ -143,8 +145,8 @@ __device__ inline Split best_of_lanes(const Choice& mine) {
     return {column, from_lane(mine.split.rule, lane)};
 }
 
-extern "C" __global__ void __launch_bounds__(WARP)
-finish_random(Plan plan, Chunk chunk, const i32* small) {
+extern "C" __global__ void __launch_bounds__(WARP, WARPS_PER_SM)
+    finish_random(Plan plan, Chunk chunk, const i32* small) {
     extern __shared__ u32 planes[];
     const Task task = ((const Task*)small)[blockIdx.x];
     finish_subtree(plan, chunk, task, nullptr, [&](const View& node) {
@@ -168,8 +170,8 @@ __device__ inline Range tallied_range(const Plan& plan, const u32* tallies) {
     return {N_BINS - 1 - (i32)tallies[0], (i32)tallies[plan.column_stride]};
 }
 
-extern "C" __global__ void __launch_bounds__(WARP)
-range_tiles(Plan plan, Chunk chunk, Level level) {
+extern "C" __global__ void __launch_bounds__(WARP, WARPS_PER_SM)
+    range_tiles(Plan plan, Chunk chunk, Level level) {
     const Tile tile = tile_of(plan, level, blockIdx.x);
     if (!needs_tally(plan, level, tile)) return;
     const View node = view_of(chunk, tile);
@@ -183,8 +185,8 @@ range_tiles(Plan plan, Chunk chunk, Level level) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(WARP)
-count_tiles(Plan plan, Chunk chunk, Level level) {
+extern "C" __global__ void __launch_bounds__(WARP, WARPS_PER_SM)
+    count_tiles(Plan plan, Chunk chunk, Level level) {
     extern __shared__ u32 planes[];
     const Tile tile = tile_of(plan, level, blockIdx.x);
     if (!needs_tally(plan, level, tile)) return;
@@ -206,8 +208,8 @@ count_tiles(Plan plan, Chunk chunk, Level level) {
 }
 
 // A block for each large node.
-extern "C" __global__ void __launch_bounds__(WARP)
-choose_random(Plan plan, Chunk chunk, Level level) {
+extern "C" __global__ void __launch_bounds__(WARP, WARPS_PER_SM)
+    choose_random(Plan plan, Chunk chunk, Level level) {
     const i32 number = level.first + blockIdx.x;
     const Task task = ((const Task*)level.large)[number];
     State& state = ((State*)level.states)[number];

@@ -51,7 +51,9 @@ __device__ inline i32 weight_in_tree(const Bags& bags, i32 forest, u32 bag_key, 
     return times ? times * bags.weights[bags.weights_of[forest] * bags.n_rows + row] : 0;
 }
 
-__device__ inline i32 shuffled(i32 rule, i32 bin) { return (bin * (rule >> 8) + (rule >> 16)) & 255; }
+__device__ inline i32 shuffled(i32 rule, i32 bin) {
+    return (bin * (rule >> 8) + (rule >> 16)) & 255;
+}
 
 // `subset` is read only under SUBSET_RULE.
 __device__ inline bool goes_left(i32 rule, const u32* subset, i32 bin) {
