@@ -24,6 +24,9 @@ class BatchedFits:
     X: Any
     labels: Labels
 
+    def __post_init__(self) -> None:
+        self.estimator._check_job(self.labels)
+
     @cached_property
     def data(self) -> TrainingSet:
         return self.estimator._load(as_table(self.X), self.labels)

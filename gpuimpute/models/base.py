@@ -92,6 +92,7 @@ class BatchedModel(BaseEstimator, ABC):
                 f"y contains NaN or another gap in row {np.argmin(labels.labelled)}; drop such "
                 "rows, or fill their labels with gpuimpute.impute(table, target=...)"
             )
+        self._check_job(labels)
         data = self._load(table, labels)
         weights, unit = _whole_weights(sample_weight, table.n_rows)
         self.schema_, self.device_ = data.schema, data.backend.name
@@ -104,11 +105,13 @@ class BatchedModel(BaseEstimator, ABC):
         self._fit_one(data, weights[None, :], unit)
         return self
 
-    def _load(self, table: Table, labels: Labels) -> TrainingSet:
+    def _check_job(self, labels: Labels) -> None:
         self._check_settings()
-        check_limit(table.n_rows, MAX_FIT_ROWS, "X has {} rows", "fit on a sample")
+        check_limit(len(labels.values), MAX_FIT_ROWS, "X has {} rows", "fit on a sample")
         way_out = "merge the rare ones, or use a regressor"
         check_limit(labels.n_classes, MAX_CLASSES, "y has {} classes", way_out)
+
+    def _load(self, table: Table, labels: Labels) -> TrainingSet:
         backend = self._backend()
         named = None if self.categorical is None else table.locate(self.categorical, "categorical")
         schema = infer_schema(table, categorical=named, keep=named or ())

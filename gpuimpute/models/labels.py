@@ -47,7 +47,9 @@ def read_labels(y: Any, n_rows: int, *, as_classes: bool) -> Labels:
     """Check and encode `y`, which may have gaps."""
     values = read_column(y, n_rows, "y")
     known = values[~pd.isna(values)]
-    if known.dtype == object:
+    if pd.api.types.infer_dtype(known) == "decimal":
+        known = known.astype(np.float64)
+    elif known.dtype == object:
         known = pd.Series(known).infer_objects().to_numpy()
     if known.dtype.kind == "f" and np.isinf(known).any():
         raise InputError("y contains infinity; replace it with a number, or with NaN for a gap")
@@ -76,7 +78,11 @@ def read_column(data: Any, n_rows: int, name: str) -> np.ndarray:
     if data is None:
         raise InputError(f"This requires {name} to be passed, but the target {name} is None")
     data = to_host(data)
+    if type(data).__module__.startswith("pyarrow"):
+        data = data.to_pandas()  # Straight to NumPy, a dictionary array's nulls become levels.
     values = np.asarray(data)
+    if isinstance(data, np.ma.MaskedArray):
+        values = np.where(data.mask, np.array(None), values.astype(object))
     if values.dtype.kind == "U" and isinstance(data, list | tuple):
         # NumPy would turn a NaN among text into the word "nan".
         objects = np.asarray(data, dtype=object)

@@ -23,6 +23,7 @@ from gpuimpute.table import Column, Schema
 _Arrays = TypeVar("_Arrays", Forest, Binning)
 
 _SLOT_BYTES, _SUBSET_BYTES = 36, 32
+_IN_BAG = 1 - math.exp(-1)
 _MEDIAN_ROWS = 4096
 
 
@@ -62,9 +63,11 @@ class TreeModel(BatchedModel):
         return fit_binning(backend, values, schema.n_levels)
 
     def _bytes_per_fit(self, data: TrainingSet) -> int:
-        # At worst a leaf for each row, and held twice while the pieces are joined.
+        # At worst a leaf for each row in a bag, and held twice while the pieces are joined.
+        shape, n_rows = self._shape(), len(data.inputs)
+        n_slots = shape["n_trees"] * n_rows * (_IN_BAG if shape["bag"] == "bootstrap" else 1)
         slot = _SLOT_BYTES + _SUBSET_BYTES * bool((data.schema.n_levels > 2).any())
-        return len(data.inputs) * (2 * slot * self._shape()["n_trees"] + 8 * data.labels.n_classes)
+        return math.ceil(2 * slot * n_slots) + 8 * n_rows * data.labels.n_classes
 
     def _batch(
         self, data: TrainingSet, weights: np.ndarray, seeds: np.ndarray, unit: float

@@ -1,6 +1,7 @@
 """Inputs, warnings and refusals of `estimate_accuracy`."""
 
 import warnings
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -59,6 +60,24 @@ def test_rows_with_no_label_are_never_scored(model, dtype, iris):
     assert (found.score, found.interval) == (expected.score, expected.interval)
     assert (found.n_rows, found.n_unlabelled) == (100, 50)
     np.testing.assert_array_equal(pd.notna(found.predictions), labelled)
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        list,
+        lambda y: pl.Series(y, dtype=pl.Categorical),
+        lambda y: pa.chunked_array([pa.array(y).dictionary_encode()]),
+        lambda y: pd.array([label and label == "a" for label in y], dtype="boolean"),
+        lambda y: np.ma.masked_equal([{"a": 1, "b": 2, None: 0}[label] for label in y], 0),
+        lambda y: [label and Decimal(ord(label)) for label in y],
+    ],
+)
+def test_gaps_in_every_kind_of_label(container):
+    y = container(["a", "b", None] * 10)
+    for model in (gi.NaiveBayes(), DecisionTreeClassifier()):
+        found = gi.estimate_accuracy(model, [[0], [5], [0]] * 10, y, n_splits=2)
+        assert (found.score, found.n_unlabelled, len(found.classes)) == (1, 10, 2)
 
 
 @pytest.mark.parametrize("options", [{}, {"cv": KFold(10, shuffle=True, random_state=0)}])
