@@ -27,7 +27,8 @@ def test_growing_costs_the_same_for_any_batch(
     counters.reset()
     gpu.grow(*arguments)
     n_levels = DEPTH + 1
-    assert counters.launches == 6 + per_level * n_levels
+    # The sixth finishes the small nodes, if there are any.
+    assert counters.launches - per_level * n_levels in (5, 6)
     assert counters.syncs == 3 + n_levels
     assert counters.operations <= 20 + 3 * n_levels
     assert counters.bytes_to_host == 4 * n_forests * n_trees + 12 * (n_levels + 1) + 4

@@ -8,6 +8,7 @@
 #define __noinline__
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
+#define UNCHECKED __attribute__((no_sanitize_thread))
 
 namespace emulator {
 using Word = unsigned long long;
@@ -42,7 +43,7 @@ inline int lane() { return thread_index().x % 32; }
 
 // Threads switch only at barriers, so nothing can come between the load and the store.
 template <class T, class Update>
-__attribute__((no_sanitize_thread, noinline)) T atomic(T* address, Update update) {
+UNCHECKED __attribute__((noinline)) T atomic(T* address, Update update) {
     check_atomic(address, sizeof(T));
     const T old = *address;
     *address = update(old);
@@ -53,9 +54,9 @@ __attribute__((no_sanitize_thread, noinline)) T atomic(T* address, Update update
 struct Arguments { void** values; const int* sizes; int count; };
 
 template <int... Position, class... Parameters>
-__attribute__((no_sanitize_thread)) void call(void (*kernel)(Parameters...), const Arguments* given) {
+UNCHECKED void call(void (*kernel)(Parameters...), const Arguments* given) {
     if (given->count != sizeof...(Parameters)) fail("wrong number of arguments");
-    if (((given->sizes[Position] != sizeof(Parameters)) || ...)) fail("argument of the wrong width");
+    if (((given->sizes[Position] != sizeof(Parameters)) || ...)) fail("argument of wrong width");
     kernel(*static_cast<Parameters*>(given->values[Position])...);
 }
 }  // namespace emulator
@@ -90,8 +91,12 @@ inline T __shfl_down_sync(unsigned mask, T value, int step, AT_LINE) {
 inline unsigned __ballot_sync(unsigned mask, int vote, AT_LINE) {
     return emulator::match(mask, vote != 0, 1, line);
 }
-inline int __any_sync(unsigned mask, int vote, AT_LINE) { return !!__ballot_sync(mask, vote, line); }
-inline int __all_sync(unsigned mask, int vote, AT_LINE) { return !__ballot_sync(mask, !vote, line); }
+inline int __any_sync(unsigned mask, int vote, AT_LINE) {
+    return __ballot_sync(mask, vote, line) != 0;
+}
+inline int __all_sync(unsigned mask, int vote, AT_LINE) {
+    return __ballot_sync(mask, !vote, line) == 0;
+}
 inline unsigned __match_any_sync(unsigned mask, long long value, AT_LINE) {
     return emulator::match(mask, value, value, line);
 }
@@ -99,16 +104,17 @@ inline unsigned __match_any_sync(unsigned mask, long long value, AT_LINE) {
 // Only the overloads that CUDA has.
 #define ATOMIC(name, T, result) \
     inline T name(T* address, T value) { \
-        return emulator::atomic(address, [value](T old) __attribute__((no_sanitize_thread)) { \
+        return emulator::atomic(address, [value](T old) UNCHECKED { \
             return static_cast<T>(result); \
         }); \
     }
 #define INTEGER_ATOMICS(T) \
     ATOMIC(atomicAdd, T, old + value) ATOMIC(atomicOr, T, old | value) \
     ATOMIC(atomicAnd, T, old & value) ATOMIC(atomicExch, T, value) \
-    ATOMIC(atomicMin, T, value < old ? value : old) ATOMIC(atomicMax, T, value > old ? value : old) \
+    ATOMIC(atomicMin, T, value < old ? value : old) \
+    ATOMIC(atomicMax, T, value > old ? value : old) \
     inline T atomicCAS(T* address, T expected, T value) { \
-        return emulator::atomic(address, [=](T old) __attribute__((no_sanitize_thread)) { \
+        return emulator::atomic(address, [=](T old) UNCHECKED { \
             return old == expected ? value : old; \
         }); \
     }

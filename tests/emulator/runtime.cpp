@@ -260,14 +260,17 @@ extern "C" const char* launch(void (*kernel)(const Arguments*), const Arguments*
     return nullptr;
 }
 
-#define HOOKS(bytes)                                                                          \
-    void __tsan_read##bytes(void* address) { check(address, bytes, READ, ALIGNMENT(bytes)); } \
-    void __tsan_write##bytes(void* address) { check(address, bytes, WRITE, ALIGNMENT(bytes)); }
-#define ALIGNMENT(bytes) (bytes < 8 ? bytes : 8)
+// Two neighbouring words may be moved as one, so 16 bytes need only the alignment of 8.
+#define HOOKS(bytes, alignment)                                                        \
+    void __tsan_read##bytes(void* address) { check(address, bytes, READ, alignment); } \
+    void __tsan_write##bytes(void* address) { check(address, bytes, WRITE, alignment); }
 extern "C" {
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16) void __tsan_read_range(void* address, size_t bytes) {
-    check(address, bytes, READ, 1);
-}
+HOOKS(1, 1)
+HOOKS(2, 2)
+HOOKS(4, 4)
+HOOKS(8, 8)
+HOOKS(16, 8)
+void __tsan_read_range(void* address, size_t bytes) { check(address, bytes, READ, 1); }
 void __tsan_write_range(void* address, size_t bytes) { check(address, bytes, WRITE, 1); }
 void __tsan_init() {}
 }

@@ -26,6 +26,8 @@ TILE_ROWS = 1024
 _MAX_POSITIONS = 2**30  # positions, doubled, must fit in 32 bits
 _BYTES_PER_POSITION = 56  # two samples, a node, a flag, a slot number, and the queues
 _BYTES_PER_ENTRY = 64  # sorting the samples of each leaf by class or by row
+# Chunks differ a little in size, so CuPy's pool would keep a workspace for each new largest.
+_POOLED_BYTES = 2**28
 _NUMERIC_PLANES = 3  # weight, and a target sum in two words
 _LEAST_DRAWS = 8  # histograms a large node has for the columns that it tries after the first ones
 
@@ -85,10 +87,11 @@ class Grower:
         # A quarter of the budget is left for the tallies of large nodes.
         room = min(_MAX_POSITIONS, self.budget * 3 // 4 // cost)
         starts = starts_of(np, np.maximum(self._bag_sizes(), 1))
-        pieces = [
-            self._grow_chunk(first, starts[first : last + 1] - starts[first])
-            for first, last in spans_within(starts, room)
-        ]
+        pieces = []
+        for first, last in spans_within(starts, room):
+            pieces.append(self._grow_chunk(first, starts[first : last + 1] - starts[first]))
+            if (starts[last] - starts[first]) * cost > _POOLED_BYTES:
+                xp.get_default_memory_pool().free_all_blocks()
         whole = pieces[0]
         if len(pieces) > 1:
             whole = _Piece(*(xp.concatenate(field) for field in zip(*pieces, strict=True)))
