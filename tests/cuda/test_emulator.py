@@ -68,3 +68,10 @@ def test_copies_and_synchronisations_are_counted(cuda, counters):
     assert float(total) == 90
     assert len(values[values > 6]) == 3
     assert (counters.bytes_to_host, counters.syncs) == (8, 2)
+
+
+def test_floating_point_sums_do_not_round_as_numpy_does(cuda):
+    values = np.random.default_rng(0).normal(size=(500, 20))
+    sums = cuda.asarray(values).sum(axis=0).get()
+    np.testing.assert_allclose(sums, values.sum(axis=0), atol=1e-12)
+    assert (sums != values.sum(axis=0)).any()

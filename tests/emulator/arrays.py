@@ -17,6 +17,13 @@ SYNCHRONISING = {
     *("unique", "unique_counts", "unique_inverse", "unique_values", "unique_all"),
     *("bincount", "histogram", "setdiff1d", "intersect1d", "union1d"),
 }
+# A GPU sums in another order and has its own mathematical library. These are computed in extended
+# precision here, so that code which needs NumPy's last bit fails as it would there.
+ROUNDING_DIFFERS = {
+    *("sum", "nansum", "mean", "nanmean", "var", "nanvar", "std", "nanstd", "cumsum", "prod"),
+    *("dot", "matmul", "__matmul__", "einsum", "tensordot", "average"),
+    *("log", "log1p", "log2", "exp", "expm1", "tanh", "arcsinh", "sinh"),
+}
 # These take a shape, a number or a sequence of arrays first, where the others need an array.
 NO_ARRAY_FIRST = {
     *("empty", "zeros", "ones", "full", "arange", "linspace", "eye", "identity", "tri", "indices"),
@@ -116,8 +123,7 @@ def call(name, function, args, kwargs):
     if short in ("sort", "argsort"):
         kwargs = {**kwargs, "kind": "stable"}
     counters.syncs += short in SYNCHRONISING or (short == "where" and len(args) == 1)
-    with np.errstate(all="ignore"):
-        result = function(*unwrap(args), **{key: unwrap(value) for key, value in kwargs.items()})
+    result = _compute(short, function, unwrap(args), {k: unwrap(v) for k, v in kwargs.items()})
     if short in ("empty", "empty_like"):
         result.ravel("K").view(np.uint8).fill(POISON)
     elif short == "count_nonzero":
@@ -125,6 +131,15 @@ def call(name, function, args, kwargs):
     is_view = args and isinstance(args[0], ndarray) and _is_view(result, args[0]._values)
     counters.operations += not (is_view or short.startswith("empty"))
     return wrap(result)
+
+
+def _compute(name, function, args, kwargs):
+    with np.errstate(all="ignore"):
+        result = function(*args, **kwargs)
+        if name not in ROUNDING_DIFFERS or "out" in kwargs or np.result_type(result) != np.float64:
+            return result
+        wide = (arg.astype(np.longdouble) if isinstance(arg, np.ndarray) else arg for arg in args)
+        return function(*wide, **kwargs).astype(np.float64)
 
 
 def _is_view(result, source):
@@ -234,8 +249,7 @@ def _operator(name):
         if any(isinstance(other, list | tuple) for other in others):
             raise TypeError(f"Unsupported type {type(others[0])}")
         counters.operations += 1
-        with np.errstate(all="ignore"):
-            return wrap(getattr(self._values, name)(*unwrap(others)))
+        return wrap(_compute(name, getattr(np.ndarray, name), unwrap((self, *others)), {}))
 
     return method
 
