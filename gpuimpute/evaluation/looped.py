@@ -83,7 +83,7 @@ class LoopedFits:
             y: Any = self.labels.values[rows]
             if self.labels.classes is not None:
                 y = pd.Series(pd.Categorical.from_codes(y, pd.Index(self.labels.classes)))
-            return step.fit_transform(X, y, groups=self._units(rows))
+            return step.fit_transform(X, y, groups=rows)
         known = training.where(self.labels.labelled[rows])
         if any(map(_is_imputer, parts(step))):
             # An imputer inside another step cannot be told which rows are copies, so gets none.
@@ -102,14 +102,12 @@ class LoopedFits:
         if len(distinct) == len(rows) and not by_group:
             return
         y = self.labels.values[distinct]
+        units = distinct if self.groups is None else self.groups[distinct]
         splitter = check_cv(step.cv, y, classifier=self.labels.classes is not None)
         step.cv = [
             (np.flatnonzero(np.isin(copy_of, train)), np.flatnonzero(np.isin(copy_of, test)))
-            for train, test in splitter.split(y, y, self._units(distinct) if by_group else None)
+            for train, test in splitter.split(y, y, units if by_group else None)
         ]
-
-    def _units(self, rows: np.ndarray) -> np.ndarray:
-        return rows if self.groups is None else self.groups[rows]
 
     def _y(self, training: _Training) -> np.ndarray:
         return self.labels.decode(training.rows)

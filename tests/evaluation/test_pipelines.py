@@ -56,7 +56,8 @@ def test_the_imputer_gets_unlabelled_rows_and_no_held_out_row(method, spy):
     (X, y), (imputer, calls) = numbered(), spy
     y[:15] = np.nan
     model = make_pipeline(StandardScaler(with_mean=False, with_std=False), imputer, GaussianNB())
-    result = gi.estimate_accuracy(model, X, y, method=method, n_splits=4, n_resamples=4)
+    options = {"n_splits": 4, "n_resamples": 4, "groups": np.arange(60) // 3}
+    result = gi.estimate_accuracy(model, X, y, method=method, **options)
     assert not result.batched and result.n_unlabelled == 15
     for call in calls[:4]:
         fitted, scored = set(call["fit"]), set(call["transform"])
