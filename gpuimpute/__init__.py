@@ -7,6 +7,15 @@ from gpuimpute._version import __version__
 
 # Names load on first use, so that `gpuimpute --help` imports neither Numba nor scikit-learn.
 _HOMES = {
+    "AutoImputer": "imputation.imputers",
+    "ColumnwiseImputer": "imputation.imputers",
+    "ProximityImputer": "imputation.imputers",
+    "RoughImputer": "imputation.imputers",
+    "impute": "imputation.api",
+    "rough_fix": "imputation.published",
+    "rf_impute": "imputation.published",
+    "rf_impute_semisupervised": "imputation.published",
+    "rf_impute_unsupervised": "imputation.published",
     "compare_imputers": "imputation.compare",
     "DeviceError": "errors",
     "GpuImputeError": "errors",

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Pruning
+from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Mixture, Pruning
 
 _stage_seconds: ContextVar[dict[str, float] | None] = ContextVar("stage_seconds", default=None)
 
@@ -143,6 +143,14 @@ class Backend(ABC):
 
         `features` is (n, w) float64. Each leaf is summed in the order of its members, then
         divided by their number if `by_size`; a query adds up its leaves in tree order.
+        """
+
+    @abstractmethod
+    def expect(self, mixture: Mixture, scores: Array) -> Array:
+        """Return each cell's expectation given the other observed cells of its row.
+
+        `scores` is (n, d) float64 with NaN for gaps, and so is the result, without NaN. An observed
+        cell plays no part in its own expectation. `cpu/mixture.py` defines the arithmetic.
         """
 
     @abstractmethod

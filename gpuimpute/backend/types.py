@@ -31,6 +31,12 @@ SPLIT_CLASSES = 32
 # A shared leaf of s donors counts LEAF_UNIT // s when proximities are weighted by leaf size.
 LEAF_UNIT = 2**16
 
+MIXTURE_COLUMNS = 64
+MIXTURE_FREEDOM = 8.0  # degrees of freedom: heavy enough tails that an outlier claims no component
+# Components' likelihoods are raised to this power, as they overstate what a row tells.
+MIXTURE_TEMPER = 0.7
+NO_COMPONENT = -1e30
+
 # The fields of a node.
 COLUMN, RULE, LEFT, RIGHT = range(4)
 SUBSET_RULE = -1
@@ -128,6 +134,19 @@ class Pruning(NamedTuple):
     z: float  # the normal quantile of 1 - c
     surprise: float  # -ln(c)
     unit: float  # the weight that counts as one row
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Student-t components over d <= MIXTURE_COLUMNS standardised columns.
+
+    Components lie along the last axis, in blocks of 16. Spare places hold an identity precision
+    and the log weight NO_COMPONENT.
+    """
+
+    means: Array  # (blocks, d, 16) float64
+    precisions: Array  # (blocks, d, d, 16) float64, symmetric
+    log_weights: Array  # (blocks, 16) float64: twice the log of the share, plus log det precision
 
 
 def entropy_table(max_weight: int) -> np.ndarray:

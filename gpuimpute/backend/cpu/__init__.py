@@ -7,8 +7,9 @@ import psutil
 
 from gpuimpute.backend.base import Backend
 from gpuimpute.backend.cpu import bayes, builder, neighbours, prune, route
+from gpuimpute.backend.cpu import mixture as mixtures
 from gpuimpute.backend.cpu.threads import Threads
-from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Pruning
+from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Mixture, Pruning
 
 _DEFAULT_BUDGET = 2**28  # larger workspaces are no faster on a CPU
 _LEAF_SUM_BYTES = 2**22  # leaf sums are read in no order, so they should stay in cache
@@ -175,6 +176,19 @@ class CpuBackend(Backend):
                 sums,
                 result,
             )
+        return result
+
+    def expect(self, mixture: Mixture, scores: Array) -> Array:
+        result = np.empty(scores.shape)
+        self.threads.run(
+            mixtures.expect_rows,
+            len(scores),
+            mixture.precisions.size // 8,
+            mixtures.Components(mixture.means, mixture.precisions, mixture.log_weights),
+            scores,
+            result,
+            scratch=lambda: (mixtures.make_scratch(mixture),),
+        )
         return result
 
     def count_shared(self, leaves: Array) -> Array:

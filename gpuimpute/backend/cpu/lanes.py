@@ -157,6 +157,17 @@ def convert(typing: Any, lanes: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def reinterpret(typing: Any, lanes: Any, dtype: Any) -> Any:
+    """See the same bits as another type of the same width."""
+    result = Lanes(dtype.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(result))
+
+    return result(lanes, dtype), emit
+
+
+@intrinsic
 def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         _, vectors = _operands(context, builder, signature.args[1:], values[1:])
@@ -173,15 +184,16 @@ def lane(typing: Any, lanes: Any, number: Any) -> Any:
     return lanes.dtype(lanes, types.intp), emit
 
 
-def _reduction(symbol: str) -> Any:
+def _reduction(combine: Callable[..., Any]) -> Any:
+    """Combine lanes that are 8, 4, 2 and 1 apart, as a GPU's shuffles do."""
+
     @intrinsic
     def reduce(typing: Any, lanes: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             vector = values[0]
             for step in (8, 4, 2, 1):
                 other = _shuffle(builder, vector, [number ^ step for number in range(LANES)])
-                keep = _compare(builder, lanes.dtype, symbol, vector, other)
-                vector = builder.select(keep, vector, other)
+                vector = combine(builder, lanes.dtype, vector, other)
             return builder.extract_element(vector, _INDEX(0))
 
         return lanes.dtype(lanes), emit
@@ -189,7 +201,15 @@ def _reduction(symbol: str) -> Any:
     return reduce
 
 
-least, greatest = _reduction("<"), _reduction(">")
+def _keep(symbol: str) -> Callable[..., Any]:
+    def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
+        return builder.select(_compare(builder, dtype, symbol, left, right), left, right)
+
+    return emit
+
+
+least, greatest = _reduction(_keep("<")), _reduction(_keep(">"))
+total = _reduction(_arithmetic("add", "fadd"))
 
 
 @intrinsic
