@@ -54,6 +54,7 @@ def cases(context: Context) -> list[Case]:
 
     def proximity(n_rows: int, n_passes: int, **options: str) -> dict[str, Any]:
         fixed = {"method": "proximity", "n_estimators": n_trees, "max_iter": n_passes}
+        fixed["early_stopping"] = False  # Every pass, with every tree.
         whole = {"max_fit_rows": n_rows, "device": "cuda", "forest": "native"}
         return table(n_rows) | fixed | whole | options
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpuimpute.backend.cuda import neighbours
+from gpuimpute.backend.types import NO_COMPONENT, Mixture
 from gpuimpute.models.binning import fit_binning
 from tests.cuda.cases import assert_same, batch_for, binned_table, compare, moved
 
@@ -110,3 +111,17 @@ def test_no_queries(cpu, gpu, grown):
     index, nobody = cpu.index_leaves(*grown, 20), grown[0][:, :0].copy()
     compare(cpu, gpu, "nearest", nobody, index, 3, True)
     compare(cpu, gpu, "sum_leaf_mates", nobody, index, True, np.ones((N_ROWS, 2)))
+
+
+@pytest.mark.parametrize(("d", "n_components"), [(1, 1), (5, 3), (9, 32), (64, 20)])
+def test_expect(cpu, gpu, d, n_components):
+    rng, n_blocks = np.random.default_rng(0), -(-n_components // 16)
+    roots = rng.normal(size=(n_blocks, 16, d, d)) / d
+    precisions = np.einsum("bcij,bckj->bikc", roots, roots) + np.eye(d)[:, :, None] / d
+    log_weights = rng.normal(size=(n_blocks, 16))
+    log_weights.ravel()[n_components:] = NO_COMPONENT
+    mixture = Mixture(rng.normal(size=(n_blocks, d, 16)), precisions.copy(), log_weights)
+    scores = rng.normal(size=(21, d)) * rng.choice([1, 1000], size=(21, 1))
+    scores[rng.random(scores.shape) < np.linspace(0, 1, 21)[:, None]] = np.nan
+    gpu.budget = 100_000
+    assert np.isfinite(compare(cpu, gpu, "expect", mixture, scores)).all()

@@ -12,14 +12,15 @@ import numpy as np
 
 from gpuimpute.backend.base import Backend
 from gpuimpute.backend.cuda import bayes, neighbours, prune
+from gpuimpute.backend.cuda import mixture as mixtures
 from gpuimpute.backend.cuda.arrays import bags_of
 from gpuimpute.backend.cuda.grow import Grower
 from gpuimpute.backend.cuda.launcher import Kernels
 from gpuimpute.backend.cuda.sources import constant
-from gpuimpute.backend.types import Array, Batch, Forest, LeafIndex, Pruning
+from gpuimpute.backend.types import Array, Batch, Forest, LeafIndex, Mixture, Pruning
 from gpuimpute.errors import MemoryLimitError
 
-_DEFAULT_BUDGET = 3 * 2**30  # tens of millions of samples: enough to fill any GPU
+_DEFAULT_BUDGET = 2**31  # tens of millions of samples: enough to fill any GPU
 _RETRIES = 5  # each with a quarter of the budget before it
 
 _Primitive = TypeVar("_Primitive", bound=Callable[..., Any])
@@ -155,6 +156,10 @@ class CudaBackend(Backend):
         return neighbours.sum_leaf_mates(
             self.xp, self.kernels, leaves, index, by_size, features, self.budget
         )
+
+    @retrying
+    def expect(self, mixture: Mixture, scores: Array) -> Array:
+        return mixtures.expect(self.xp, self.kernels, mixture, scores, self.budget)
 
     @retrying
     def count_shared(self, leaves: Array) -> Array:

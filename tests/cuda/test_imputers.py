@@ -1,0 +1,110 @@
+"""Each method gives the same table on both devices, and keeps its data on the GPU."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpuimpute as gi
+
+FEW = {"n_estimators": 4, "max_iter": 2, "random_state": 3}
+IMPUTERS = {
+    "rough": lambda **options: gi.RoughImputer(random_state=3, **options),
+    "proximity": lambda **options: gi.ProximityImputer(**FEW | options),
+    "box": lambda **options: gi.ProximityImputer(synthetic="hypercube", **FEW | options),
+    "all donors": lambda **options: gi.ProximityImputer(n_neighbors=None, **FEW | options),
+    "class label": lambda **options: gi.ProximityImputer(target="species", **FEW | options),
+    "numeric label": lambda **options: gi.ProximityImputer(target="body_mass_g", **FEW | options),
+    "columnwise": lambda **options: gi.ColumnwiseImputer(**FEW | options),
+    "auto": lambda **options: gi.AutoImputer(**FEW | options),
+}
+
+
+@pytest.fixture(scope="module")
+def penguins(request):
+    whole = pd.read_csv(request.config.rootpath / "examples" / "penguins.csv")
+    return whole.mask(np.random.default_rng(0).random(whole.shape) < 0.15)
+
+
+def assert_equal(found, expected):
+    pd.testing.assert_frame_equal(pd.DataFrame(found), pd.DataFrame(expected), check_exact=True)
+
+
+@pytest.mark.parametrize("method", IMPUTERS)
+def test_fit_and_transform_equal_the_cpu(cuda, penguins, method):
+    fitted, new = penguins.iloc[::3], penguins.iloc[1::9]
+    on_cpu, on_gpu = IMPUTERS[method](device="cpu"), IMPUTERS[method](device="cuda")
+    assert_equal(on_gpu.fit_transform(fitted), on_cpu.fit_transform(fitted))
+    assert_equal(on_gpu.errors_, on_cpu.errors_)
+    assert_equal(on_gpu.transform(new), on_cpu.transform(new))
+    assert on_gpu.device_ != on_cpu.device_
+
+
+@pytest.mark.parametrize(
+    "preset", ["rf_impute", "rf_impute_semisupervised", "rf_impute_unsupervised"]
+)
+def test_published_procedures_equal_the_cpu(cuda, penguins, preset):
+    table = penguins.iloc[::4]
+    table = table.dropna(subset="species") if preset == "rf_impute" else table
+    data = (
+        (table,)
+        if preset == "rf_impute_unsupervised"
+        else (table.drop(columns="species"), table.species)
+    )
+    found, expected = (
+        getattr(gi, preset)(*data, n_estimators=6, forest="native", random_state=0, device=device)
+        for device in ("cuda", "cpu")
+    )
+    for pair in (
+        zip(found, expected, strict=True) if isinstance(found, tuple) else [(found, expected)]
+    ):
+        assert_equal(*pair)
+
+
+@pytest.mark.parametrize("target", [None, "species", "body_mass_g"])
+def test_model_from_cuml_forests_applies_on_the_cpu(cuml, penguins, target, tmp_path):
+    imputer = gi.ProximityImputer(forest="cuml", target=target, **FEW).fit(penguins.iloc[::3])
+    assert (imputer.forest_, bool(cuml)) == ("cuml", True)
+    imputer.save(tmp_path / "model")
+    stored, new = gi.load(tmp_path / "model").set_params(device="cpu"), penguins.iloc[1::9]
+    assert_equal(stored.transform(new), imputer.transform(new))
+
+
+def test_auto_takes_cuml_only_for_settings_that_it_has(cuml, penguins):
+    table = penguins.iloc[::4].dropna(subset="species")
+    assert gi.ProximityImputer(**FEW).fit(table).forest_ == "native"
+    gi.rf_impute(table.drop(columns="species"), table.species, n_estimators=3)
+    assert not cuml
+    gi.rf_impute_unsupervised(table, n_estimators=3)
+    assert len(cuml) == 5
+
+
+def costs(counters, cuda, imputer, n_rows, n_columns):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(n_rows, 1)) + rng.normal(size=(n_rows, n_columns))
+    values = cuda.asarray(np.where(rng.random(values.shape) < 0.2, np.nan, values))
+    counters.reset()
+    assert isinstance(imputer.fit_transform(values), cuda.ndarray)
+    return type(counters)(**vars(counters))
+
+
+@pytest.mark.parametrize("method", ["proximity", "auto"])
+def test_launches_do_not_grow_with_trees_or_columns(cuda, counters, method):
+    few, many = (
+        costs(counters, cuda, IMPUTERS[method](n_estimators=n_trees, max_iter=1), 60, n_columns)
+        for n_trees, n_columns in ((2, 3), (12, 9))
+    )
+    assert few.launches == many.launches
+
+
+def test_a_further_pass_copies_no_table(cuda, counters):
+    options = {"early_stopping": False, "n_estimators": 2}
+    one, two = (
+        costs(counters, cuda, IMPUTERS["proximity"](max_iter=n_passes, **options), 400, 6)
+        for n_passes in (1, 2)
+    )
+    # The pass runs twice: as a trial, which reads back its fills of the hidden cells, and for real.
+    hidden_bytes = 8 * 400 * 6 // 10
+    assert two.launches - one.launches <= 2 * 12
+    assert two.syncs - one.syncs <= 2 * 6 + 3
+    assert two.bytes_to_host - one.bytes_to_host <= 3 * hidden_bytes
+    assert two.bytes_to_device - one.bytes_to_device <= 6 * hidden_bytes
