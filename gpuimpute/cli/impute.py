@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -96,18 +95,17 @@ def impute(
         na=na,
         categorical=categorical,
     )
-    chosen = {"target": target, "columns": columns, "predictors": predictors}
+    chosen: dict[str, Any] = {"target": target, "columns": columns, "predictors": predictors}
     chosen |= {"categorical": categorical, "max_fit_rows": max_fit_rows}
     settings: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
     if draws:
-        others = {"--method": method != "auto", "--forest": forest != "auto", "--report": report}
+        others = {"--method": method != "auto", "--forest": forest == "cuml", "--report": report}
         others |= {"--save-model": save_model, "--indicators": indicators, "--resume": resume}
         for flag, given in (others | {"--workers": workers, "--scheduler": scheduler}).items():
             if given:
                 raise InputError(f"{flag} cannot be combined with --draws.")
     else:
-        settings |= {"method": method, "add_indicator": indicators}
-        settings |= {} if forest == "auto" else {"forest": forest}
+        settings |= {"method": method, "forest": forest, "add_indicator": indicators}
 
     with run.start(quiet), run.open(reading) as source:
         names = source.schema.names
@@ -133,6 +131,7 @@ def _fill(
 ) -> dict[str, Any]:
     from gpuimpute.cli.summary import summarise
     from gpuimpute.imputation.api import make_imputer
+    from gpuimpute.models.forest import resolve_seed
     from gpuimpute.scale.folders import FolderJob
     from gpuimpute.scale.jobs import fit_source, write_fit
 
@@ -145,7 +144,7 @@ def _fill(
         if seed not in (None, target.seed):
             raise InputError(f"--resume: the finished files have --seed {target.seed}, not {seed}.")
         seed = target.seed
-    imputer = make_imputer(**settings, **run.computing(), random_state=_settle(seed))
+    imputer = make_imputer(**settings, **run.computing(), random_state=resolve_seed(seed))
     with run.cluster() as workers:
         fit = fit_source(imputer, source, run.n_bytes, save_model is not None, workers)
         if save_model:
@@ -172,6 +171,7 @@ def _draw(
     from gpuimpute.cli.summary import summarise
     from gpuimpute.imputation.api import make_imputer
     from gpuimpute.imputation.multiple import multiple_impute
+    from gpuimpute.models.forest import resolve_seed
     from gpuimpute.scale.jobs import write_table
     from gpuimpute.table.files import access
 
@@ -190,14 +190,10 @@ def _draw(
     for each in runs:
         each.check_paths()
     targets = [each.target(source, complete, settings, fitted_here=True) for each in runs]
-    seed = _settle(seed)
+    seed = resolve_seed(seed)
     tables = multiple_impute(source.read(), draws, **settings, **run.computing(), random_state=seed)
     for table, target in zip(tables, targets, strict=True):
         tally = write_table(table, source, target, seed)
     summary = summarise(source, [each.output for each in runs], tally)
     device = get_backend(**run.computing()).description
     return summary | {"method": "draws", "seed": seed, "device": device, "forest": "native"}
-
-
-def _settle(seed: int | None) -> int:
-    return secrets.randbits(31) if seed is None else seed

@@ -139,7 +139,8 @@ class Workers:
         self._model = f"gpuimpute-{secrets.token_hex(8)}"
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self.client.submit(run_alone, function, *arguments, pure=False)
+        key = f"{function.__name__}-{secrets.token_hex(16)}"
+        return self.client.submit(run_alone, function, *arguments, key=key)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run one function on a worker, which may have a GPU where this process has none."""
@@ -162,7 +163,8 @@ class Workers:
 
         def oldest() -> tuple[Chunk, pa.Table, Tally]:
             chunk, future = pending.popleft()
-            return chunk, *reissue(future.result())
+            filled, tally = reissue(future.result())
+            return chunk, filled, tally
 
         for chunk in chunks:
             pending.append((chunk, self._submit(_fill_table, self._model, chunk.table)))

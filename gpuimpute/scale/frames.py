@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from typing import Any
 
 import dask
@@ -11,10 +10,11 @@ import numpy as np
 from dask import delayed
 from dask.dataframe.dispatch import concat
 from dask.dataframe.utils import make_meta
-from sklearn.utils import check_random_state
 
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.api import make_imputer
+from gpuimpute.imputation.base import check_count
+from gpuimpute.models.forest import resolve_seed
 from gpuimpute.scale.cluster import reissue, run_alone
 from gpuimpute.scale.streaming import take_rows
 from gpuimpute.table import as_table
@@ -32,7 +32,7 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
     if not isinstance(X, dd.DataFrame):
         raise InputError(f"X is a Dask {type(X).__name__}; pass a Dask DataFrame")
     imputer = make_imputer(method, **options)
-    seed = _fix_seed(imputer.random_state)
+    seed = resolve_seed(imputer.random_state)  # a task may run twice, and must agree with itself
     imputer.set_params(random_state=seed)
     meta = make_meta(X)
     declared = imputer.categorical
@@ -42,10 +42,12 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
     X = X.optimize()
     parts = X.to_delayed(optimize_graph=False)
     starts = np.cumsum([0, *dask.compute(*map(delayed(len), parts))]).tolist()
-    whole = starts[-1] <= imputer.max_fit_rows
+    limit = imputer.max_fit_rows
+    max_rows = starts[-1] if limit is None else check_count("max_fit_rows", limit)
+    whole = starts[-1] <= max_rows
     pieces = parts
     if not whole:
-        rows = _choose(parts, starts, imputer.max_fit_rows, seed, categorical)
+        rows = _choose(parts, starts, max_rows, seed, categorical)
         pieces = [
             delayed(take_rows)(part, start, rows[slice(*np.searchsorted(rows, [start, stop]))])
             for part, start, stop in zip(parts, starts, starts[1:], strict=False)
@@ -57,19 +59,10 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
     if whole:
         filled = [delayed(_slice)(fitted, starts[k], starts[k + 1]) for k in range(len(parts))]
     else:
-        filled = [delayed(_fill)(fitted, part, meta) for part in parts]
+        filled = [delayed(_fill)(fitted, part) for part in parts]
     with dask.config.set({"dataframe.convert-string": False}):
         divisions = X.divisions if X.known_divisions else None
         return dd.from_delayed(filled, meta=meta, divisions=divisions, verify_meta=False)
-
-
-def _fix_seed(random_state: Any) -> int:
-    """A task may run twice, and must give the same both times."""
-    if random_state is None:
-        return secrets.randbits(31)
-    if isinstance(random_state, int | np.integer):
-        return int(random_state)
-    return int(check_random_state(random_state).randint(2**31))
 
 
 def _choose(
@@ -106,8 +99,6 @@ def _slice(fitted: Any, start: int, stop: int) -> Any:
     return filled.iloc[start:stop]
 
 
-def _fill(fitted: Any, part: Any, meta: Any) -> Any:
+def _fill(fitted: Any, part: Any) -> Any:
     (imputer, _), _ = fitted
-    if not len(part):
-        return part if part.shape[1] == meta.shape[1] else meta
     return reissue(run_alone(imputer.fill, part)).table

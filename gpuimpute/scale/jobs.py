@@ -73,7 +73,7 @@ def write_fit(
     if fit.filled is None:
         return write_applied(fit.imputer, source, target, workers)
     tally = write_table(fit.filled.table, source, target, fit.imputer.seed_)
-    tally.add(count_fallbacks(fit.imputer, fit.rows, fit.filled))
+    tally.add(count_fallbacks(fit.filled))
     return tally
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from gpuimpute.backend import parse_memory
 from gpuimpute.errors import GpuImputeError
 from gpuimpute.scale.tally import Tally, by_name
-from gpuimpute.table import align, as_table
+from gpuimpute.table import as_table
 from gpuimpute.table.files.sources import CHUNK_BYTES, Chunk, ParquetSource, Source
 from gpuimpute.table.files.writers import open_writer
 from gpuimpute.table.sample import choose_rows, cover_rows, merge_covers
@@ -91,18 +91,15 @@ def _numbered(source: Source, n_bytes: int) -> Iterator[tuple[int, pa.Table]]:
         start += len(chunk.table)
 
 
-def count_fallbacks(imputer: Any, table: pa.Table, filled: Filled) -> Tally:
+def count_fallbacks(filled: Filled) -> Tally:
     """A tally of the fills that are only the rough fix."""
-    names = [table.column_names[j] for j in align(as_table(table), imputer.schema_)]
-    return Tally(fallback=by_name(names, filled.n_fallback))
+    return Tally(fallback=by_name(list(map(str, filled.n_fallback.index)), filled.n_fallback))
 
 
 def fill_table(imputer: Any, table: pa.Table) -> tuple[pa.Table, Tally]:
     """Fill one chunk with a fitted imputer."""
-    if not len(table):
-        return table, Tally()
     filled = imputer.fill(table)
-    tally = count_fallbacks(imputer, table, filled)
+    tally = count_fallbacks(filled)
     tally.count_novelties(table, imputer.schema_)
     return filled.table, tally
 

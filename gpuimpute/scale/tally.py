@@ -76,7 +76,8 @@ class Tally:
     def from_dict(cls, stored: dict[str, Any]) -> Tally:
         """Undo ``vars``, after a trip through JSON."""
         counters = ("gaps", "filled", "fallback", "unseen", "outside")
-        return cls(**stored | {name: Counter(stored[name]) for name in counters})
+        values: dict[str, Any] = stored | {name: Counter(stored[name]) for name in counters}
+        return cls(**values)
 
 
 def by_name(names: list[str], counts: Any) -> Counter[str]:

@@ -68,7 +68,7 @@ def cover_rows(
         missing = table.to_host(cells.missing)
         observed = keys[~missing]
         limit = MAX_LABELS if cells.kind in LABELS or position in categorical else MAX_NUMBERS
-        levels = None if len(observed) else {}
+        levels: dict[Any, np.ndarray] | None = None if len(observed) else {}
         if len(observed) and cells.kind in LABELS + NUMBERS:
             values = table.to_host(cells.values)[~missing]
             # The first rows are usually enough to rule a quantity out.
