@@ -20,5 +20,6 @@ SUITES = (
     "kohavi",
     "resampling",
     "coverage",
+    "best_splits",
     "gpu",
 )

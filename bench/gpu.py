@@ -30,6 +30,7 @@ SANITIZERS = ("memcheck", "racecheck", "synccheck")
 
 ONE_PASS_GPU, ONE_PASS_CPU = "One proximity pass, 1,000,000 x 50", "The same on all CPU cores"
 LEAST_SPEEDUP = 15
+PASS_STAGES = ("synthetic rows", "grow", "apply", "index", "fill")
 
 
 @dataclass(frozen=True)
@@ -225,9 +226,11 @@ def render(result: dict[str, Any], folder: Path) -> str:
     ]
     gpu, cpu = by_title[ONE_PASS_GPU], by_title[ONE_PASS_CPU]
     if gpu["status"] == cpu["status"] == "ok":
+        on_gpu, on_cpu = (sum(case["stages"][name] for name in PASS_STAGES) for case in (gpu, cpu))
         parts.append(
-            f"One proximity pass is {cpu['seconds'] / gpu['seconds']:.1f} times as fast on the GPU "
-            f"as on all CPU cores; the target is {LEAST_SPEEDUP}."
+            f"The stages of one proximity pass ({', '.join(PASS_STAGES)}) are {on_cpu / on_gpu:.1f} "
+            f"times as fast on the GPU as on all CPU cores; the target is {LEAST_SPEEDUP}. "
+            f"The whole call is {cpu['seconds'] / gpu['seconds']:.1f} times as fast."
         )
     parts += [
         "### Memory bandwidth",

@@ -61,6 +61,8 @@ def require(available, reason):
 def cuda(request, monkeypatch):
     """The `cupy` module. In this test device="cuda" works, and device="auto" chooses it."""
     monkeypatch.setattr(cuda_package, "_driver_shows_gpu", lambda: True)
+    # Otherwise forest="auto" would take cuML where it is installed, and differ from the CPU.
+    monkeypatch.setitem(sys.modules, "cuml", None)
     if request.config.getoption("--gpu"):
         import cupy
 
@@ -71,8 +73,7 @@ def cuda(request, monkeypatch):
     require(shutil.which("g++") and sys.platform == "linux", "the emulator needs g++ on Linux")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setitem(sys.modules, "cupy", module.cupy)
-    for package in ("cuml", "cudf"):  # If installed, they cannot run on the emulator.
-        monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.setitem(sys.modules, "cudf", None)  # It cannot run on the emulator.
     kernels.executed.clear()
     yield module.cupy
     request.node.user_properties.append(("kernels", " ".join(sorted(kernels.executed))))

@@ -1,5 +1,7 @@
 """Each method gives the same table on both devices, and keeps its data on the GPU."""
 
+from copy import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -78,33 +80,30 @@ def test_auto_takes_cuml_only_for_settings_that_it_has(cuml, penguins):
     assert len(cuml) == 5
 
 
-def costs(counters, cuda, imputer, n_rows, n_columns):
+def costs(cuda, counters, n_rows, n_columns, **options):
     rng = np.random.default_rng(0)
     values = rng.normal(size=(n_rows, 1)) + rng.normal(size=(n_rows, n_columns))
     values = cuda.asarray(np.where(rng.random(values.shape) < 0.2, np.nan, values))
     counters.reset()
-    assert isinstance(imputer.fit_transform(values), cuda.ndarray)
-    return type(counters)(**vars(counters))
+    assert isinstance(gi.impute(values, random_state=0, **options), cuda.ndarray)
+    return copy(counters)
 
 
 @pytest.mark.parametrize("method", ["proximity", "auto"])
 def test_launches_do_not_grow_with_trees_or_columns(cuda, counters, method):
     few, many = (
-        costs(counters, cuda, IMPUTERS[method](n_estimators=n_trees, max_iter=1), 60, n_columns)
+        costs(cuda, counters, 60, n_columns, method=method, n_estimators=n_trees, max_iter=1)
         for n_trees, n_columns in ((2, 3), (12, 9))
     )
     assert few.launches == many.launches
 
 
 def test_a_further_pass_copies_no_table(cuda, counters):
-    options = {"early_stopping": False, "n_estimators": 2}
-    one, two = (
-        costs(counters, cuda, IMPUTERS["proximity"](max_iter=n_passes, **options), 400, 6)
-        for n_passes in (1, 2)
-    )
-    # The pass runs twice: as a trial, which reads back its fills of the hidden cells, and for real.
+    options = {"method": "proximity", "early_stopping": False, "n_estimators": 2}
+    one, two = (costs(cuda, counters, 400, 6, max_iter=n_passes, **options) for n_passes in (1, 2))
+    # A pass runs twice: for real, and as a trial that reads back a tenth of the cells, twice.
     hidden_bytes = 8 * 400 * 6 // 10
-    assert two.launches - one.launches <= 2 * 12
-    assert two.syncs - one.syncs <= 2 * 6 + 3
-    assert two.bytes_to_host - one.bytes_to_host <= 3 * hidden_bytes
-    assert two.bytes_to_device - one.bytes_to_device <= 6 * hidden_bytes
+    assert two.launches - one.launches == 2 * 12
+    assert two.syncs - one.syncs <= 2 * 6 + 2
+    assert two.bytes_to_host - one.bytes_to_host <= 2 * hidden_bytes
+    assert two.bytes_to_device - one.bytes_to_device <= 4 * hidden_bytes

@@ -25,6 +25,7 @@ def test_emulator_offers_only_what_cupy_has():
     assert set(PATH.read_text().splitlines()) <= set(describe(cupy))
 
 
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("n_classes", [0, 3])
 def test_adapter_calls_real_cuml(request, monkeypatch, n_classes):

@@ -121,7 +121,7 @@ extern "C" __global__ void enqueue_children(Plan plan, Chunk chunk, Level level,
     if (state.split.column == NO_COLUMN) {
         record_leaf(chunk, task);
     } else if (state.split.column == TRY_AGAIN) {
-        task.attempt++;
+        task.attempt = state.split.rule;
         enqueue(plan, queue, task);
     } else {
         record_split(chunk, task, state.split, state.subset, state.n_left);

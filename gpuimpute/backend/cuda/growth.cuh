@@ -72,7 +72,7 @@ struct __align__(16) Task {
     u32 key;
     u32 link;     // the parent's position * 2, plus 1 for a right child
     i32 side;     // which of the two arrays holds the samples
-    i32 attempt;  // how many levels a large node has spent without finding a valid split
+    i32 attempt;  // above 0 for a large node whose first columns had no valid split
 };
 constexpr i32 TASK_WORDS = 8;
 
@@ -82,7 +82,7 @@ struct Summary {
 };
 
 constexpr i32 NO_COLUMN = -1;
-constexpr i32 TRY_AGAIN = -2;
+constexpr i32 TRY_AGAIN = -2;  // at the next level; `rule` is then the number of that attempt
 
 struct Split {
     i32 column, rule;

@@ -1,5 +1,6 @@
 """The one way to launch a kernel. CuPy checks no argument, so this does."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from functools import cache
 from types import ModuleType
@@ -124,6 +125,7 @@ def _scalar(kernel: str, parameter: Parameter, value: Any) -> np.generic:
 
 @cache
 def _module(cupy: ModuleType, source: Source) -> Any:
+    logging.getLogger("gpuimpute").info("Loading %s; only its first use compiles it", source.name)
     return cupy.RawModule(code=source.text, options=COMPILE_OPTIONS)
 
 

@@ -292,7 +292,7 @@ extern "C" __global__ void __launch_bounds__(WARP, WARPS_PER_SM)
         }
         if (best.split.rule == SUBSET_RULE && lane_index() < SUBSET_WORDS)
             state.subset[lane_index()] = scratch.subset[lane_index()];
-        if (keeps_drawing(plan, node, draws.end, best)) best.split.column = TRY_AGAIN;
+        if (keeps_drawing(plan, node, draws.end, best)) best.split = {TRY_AGAIN, task.attempt + 1};
     }
     if (lane_index() == 0) state.split = best.split;
 }
