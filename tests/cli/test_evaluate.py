@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from sklearn.pipeline import make_pipeline
 
 import gpuimpute as gi
 
@@ -40,7 +41,12 @@ def test_a_numeric_target_with_groups_and_an_imputer(command):
     line = f"{EVALUATE} body_mass_g --groups island --folds 3 --impute rough --scoring rmse --json"
     found = command(line).summary
     assert (found["task"], found["batched"]) == ("regression", False)
-    assert "3 groups" in found["interval_method"] and 200 < found["score"] < 1000
+    assert "3 groups" in found["interval_method"]
+    X = pd.read_csv("penguins.csv")
+    y, island = X.pop("body_mass_g"), X.pop("island")
+    model = make_pipeline(gi.RoughImputer(), gi.RandomForestRegressor(10))
+    options = {"groups": island, "n_splits": 3, "scoring": "rmse", "random_state": 0}
+    assert found["score"] == gi.estimate_accuracy(model, X, y, **options).score
 
 
 def test_the_task_of_a_whole_valued_target(command):

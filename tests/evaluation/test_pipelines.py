@@ -41,9 +41,11 @@ def spy():
 
 def test_supervised_imputation_leaks_unless_it_is_inside_the_folds():
     rng = np.random.default_rng(0)
-    X, y = rng.normal(size=(400, 10)), rng.permutation(400) % 2
+    X, y = rng.normal(size=(600, 10)), rng.permutation(600) % 2
     X[rng.random(X.shape) < 0.4] = np.nan
-    imputer = gi.ProximityImputer(supervised=True, n_estimators=30, random_state=0)
+    # Best splits and repeated passes write the most of the label into the fills.
+    greedy = {"splitter": "best", "n_neighbors": None, "early_stopping": False}
+    imputer = gi.ProximityImputer(30, supervised=True, random_state=0, **greedy)
     forest, options = gi.RandomForestClassifier(50), {"n_splits": 5, "random_state": 0}
     inside = gi.estimate_accuracy(make_pipeline(imputer, forest), X, y, **options)
     before = gi.estimate_accuracy(forest, imputer.fit_transform(X, y), y, **options)
