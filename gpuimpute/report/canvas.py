@@ -47,7 +47,7 @@ def visible(value: Any) -> str:
 
 
 def short(value: Any, most: int = 32) -> str:
-    """Return a label of at most `most` characters. Its end stays, since names often differ there."""
+    """Return a label of at most `most` characters, with its end: names often differ there."""
     text = visible(value)
     return text if len(text) <= most else f"{text[: most - most // 3 - 1]}…{text[-(most // 3) :]}"
 

@@ -26,7 +26,6 @@ from gpuimpute.table.files import access
 
 _MAP_ROWS, _MAP_TREES = 3000, 200
 _MOST_NAMED = 6
-_MOST_LISTED = 2000
 _GOOD, _USEFUL, _WEAK, _UNKNOWN = "good", "useful", "weak", "not measured"
 _REASONS = {
     "empty": "no values",
@@ -66,7 +65,7 @@ def impute_report(
                 f"rough fix is the median or mode. A good fill has at most {percent(scores.GOOD)} "
                 f"of its error, and a useful one at most {percent(scores.USEFUL)}.",
                 scores.plot_errors(imputer) if errors["error"].notna().any() else None,
-                rows[:_MOST_LISTED],
+                rows,
                 ("gaps", "share", "error", "rough fix"),
             ),
             _Section(
@@ -170,7 +169,7 @@ def _caveat(gaps: np.ndarray) -> str:
         return (
             f"Caution: the gaps come in groups. A gap shares its row with {found:.1f} others on "
             f"average, where chance would give {by_chance:.1f}. The errors below assume cells "
-            "missing completely at random, and are too low for such rows."
+            "missing completely at random, and may be far too low for such rows."
         )
     return "The errors assume that cells are missing completely at random."
 

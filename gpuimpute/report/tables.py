@@ -49,7 +49,7 @@ def plot_gaps(X: Any) -> Figure:
     style: dict[str, Any] = {"cmap": "Blues", "vmin": 0, "vmax": 1, "aspect": "auto"}
     where.imshow(shades, extent=(0, n_rows, len(shown) - 0.5, -0.5), interpolation="none", **style)
     names = [
-        f"{canvas.short(table.name_of(j))}  {canvas.percent(counts[j] / n_rows)}" for j in shown
+        f"{canvas.short(table.name_of(j))} ({canvas.percent(counts[j] / n_rows)})" for j in shown
     ]
     canvas.label_rows(where, names, most=48)
     where.xaxis.set_major_locator(MaxNLocator(4, integer=True))
@@ -62,7 +62,7 @@ def plot_gaps(X: Any) -> Figure:
     together.imshow(patterns, interpolation="none", **style)
     together.set_xticks(range(len(common)), [f"{n:,}" for n in sizes[common]], rotation=90)
     together.vlines(np.arange(len(common)) + 0.5, -0.5, len(shown) - 0.5, color="white")
-    together.set(yticks=[], xlabel="rows with the pattern", title="Commonest patterns")
+    together.set(yticks=[], xlabel="rows with the pattern", title="Top patterns")
     for axis in (where, together):
         axis.hlines(np.arange(len(shown)) + 0.5, *axis.get_xlim(), color="white")
         axis.set_ylim(len(shown) - 0.5, -0.5)

@@ -106,7 +106,7 @@ def test_outlier_scores_follow_rs_formula():
 
 
 def test_outlier_scores_rank_like_rs():
-    # R's randomForest 4.7: outlier(randomForest(iris[1:4], iris[[5]], 10000 trees, proximity)).
+    # Recorded from bench/r/outlier.R with seed 41 and 10,000 trees.
     recorded = np.loadtxt("tests/proximity/iris_outlier.txt")
     table = pd.read_csv("examples/iris.csv")
     found = gi.outlier_scores(table.iloc[:, :4], table.iloc[:, 4], random_state=0)
