@@ -10,7 +10,7 @@ import numpy as np
 
 from bench import cases, draw, paper_trials
 from bench.context import Context, attempt
-from bench.paper_trials import DEFAULTS, FOREST, KNN, NEIGHBOURS, PUBLISHED, ROUGH
+from bench.paper_trials import DEFAULTS, FOREST, KNN, NEIGHBOURS, PLAIN, PUBLISHED, ROUGH
 
 RATES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 OURS = (PUBLISHED, DEFAULTS)
@@ -19,6 +19,7 @@ STYLES = {
     PUBLISHED: "C1s-",
     FOREST: "C2^--",
     NEIGHBOURS: "C3v--",
+    PLAIN: "C5+:",
     ROUGH: "C7x--",
     KNN: "C4d--",
 }
@@ -36,8 +37,8 @@ class Experiment:
 EXPERIMENTS = {
     "1": Experiment("Figure 1: spam", "spam", True, 3),
     "2": Experiment("Figure 2: iris", "iris", True, 10),
-    "90": Experiment("Spam, 90% of labels hidden", "spam", True, 3, label_rate=0.9),
-    "3": Experiment("Figure 3: spam", "spam", False, 3),
+    "90": Experiment("Spam, 90% of labels hidden", "spam", True, 2, label_rate=0.9),
+    "3": Experiment("Figure 3: spam", "spam", False, 2),
     "4": Experiment("Figure 4: iris", "iris", False, 10),
 }
 
@@ -129,6 +130,9 @@ def _claims(result: dict[str, Any]) -> str:
                 result["90"], ours, classifiers
             ),
             "The same, 60% of X hidden: about 83% right": _few_labels(result["90"][-1], ours),
+            "Not the paper's: figure 1, ahead of a rough fix and a forest": best_everywhere(
+                result["1"], ours, (PLAIN,)
+            ),
             "Figure 3: best at every rate": best_everywhere(result["3"], ours, (ROUGH, KNN)),
             "Figure 3: 20% or more below the rough fix": below(result["3"], ours, ROUGH, 0.2),
             "The same, 5-30% hidden": below(low, ours, ROUGH, 0.2),
@@ -162,7 +166,7 @@ def _section(result: dict[str, Any], keys: list[str], name: str, unit: str, fold
             axis.plot(percents, values, STYLES[method], label=method, markersize=5)
             rows.append([experiment.title, method, *(f"{v:.{digits}f}" for v in values)])
         axis.set(title=experiment.title, xlabel="Cells hidden (%)", ylabel=unit)
-    draw.legend(canvas)
+    draw.legend(canvas, columns=5)
     header = [unit, "Method", *(f"{percent:.0f}%" for percent in percents)]
     return f"{draw.save(canvas, folder, name, unit)}\n\n{draw.table(header, rows)}"
 

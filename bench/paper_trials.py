@@ -18,6 +18,7 @@ from bench.context import Context
 PUBLISHED, DEFAULTS = "published settings", "our defaults"
 ROUGH, KNN = "rough fix", "impute.knn"
 FOREST, NEIGHBOURS = "rfImpute and a forest", "3 nearest neighbours"
+PLAIN = "rough fix and a forest"
 
 Methods = dict[str, Callable[[], np.ndarray]]
 
@@ -41,8 +42,7 @@ def labels(X: np.ndarray, y: np.ndarray, rate: float, label_rate: float, seed: i
     def wrong(guesses: Any) -> np.ndarray:
         return (np.asarray(guesses) != y[unknown]).astype(float)
 
-    def forest() -> np.ndarray:
-        filled = gi.rf_impute(masked[~unknown], y[~unknown], **options)
+    def forest(filled: np.ndarray) -> np.ndarray:
         model = gi.RandomForestClassifier(n_estimators=500, **options).fit(filled, y[~unknown])
         return wrong(model.predict(rough[unknown]))
 
@@ -57,7 +57,13 @@ def labels(X: np.ndarray, y: np.ndarray, rate: float, label_rate: float, seed: i
         imputer = gi.ProximityImputer(supervised=True, **options).fit(masked, partial)
         return wrong(imputer.transduction_[unknown])
 
-    return {FOREST: forest, NEIGHBOURS: neighbours, PUBLISHED: published, DEFAULTS: defaults}
+    return {
+        FOREST: lambda: forest(gi.rf_impute(masked[~unknown], y[~unknown], **options)),
+        PLAIN: lambda: forest(rough[~unknown]),
+        NEIGHBOURS: neighbours,
+        PUBLISHED: published,
+        DEFAULTS: defaults,
+    }
 
 
 def residuals(context: Context, X: np.ndarray, rate: float, seed: int) -> Methods:

@@ -28,7 +28,7 @@ def measure(method: str, n_rows: int, n_columns: int, rate: float, copies: float
     import gpuimpute as gi
     from gpuimpute.backend import record_stages
 
-    options = {"method": method, "random_state": 0, "device": "cpu"}
+    options = {"method": method, "random_state": 0, "device": "cpu", "max_fit_rows": None}
     gi.impute(synthetic.with_gaps(300, 5, rate), **options)
 
     rng = np.random.default_rng(0)
@@ -75,7 +75,7 @@ def _plot(curves: dict[str, list[Outcome]], folder: Path) -> str:
         draw.log_scale(axis, "x")
         axis.set_xticks(sorted({p["n_rows"] for points in curves.values() for p in points}))
     draw.log_scale(times, "y")
-    memory.set_ylim(bottom=0)
+    memory.set_ylim(0, 1.05 * memory.get_ylim()[1])
     draw.legend(canvas)
     return draw.save(canvas, folder, "scaling", "Time and peak memory against rows")
 
