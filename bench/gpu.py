@@ -170,11 +170,12 @@ def run(context: Context) -> dict[str, Any]:
         else:
             name = f"bench.gpu_cases:{case.function}"
             outcome = context.call(name, timeout=timeout, **case.arguments)
-        results.append({"title": case.title, "target": case.target, **outcome})
+        target = {} if context.quick else case.target  # Tiny sizes meet nothing.
+        results.append({"title": case.title, "target": target, **outcome})
     return {"card": card, "checks": checks, "cases": results}
 
 
-def _case_row(case: Outcome) -> list[str]:
+def case_row(case: Outcome) -> list[str]:
     if case["status"] != "ok":
         return [case["title"], draw.why(case), *[""] * 4]
     units = {"seconds": draw.seconds, "device_bytes": draw.size}
@@ -222,15 +223,15 @@ def render(result: dict[str, Any], folder: Path) -> str:
         "A fifth of the cells are hidden. Times include the copies to and from the GPU, and follow "
         "a warm-up that compiles the kernels. The error is the mean squared error in the gaps, "
         "over the column's variance.",
-        draw.table(header, map(_case_row, by_title.values())),
+        draw.table(header, map(case_row, by_title.values())),
     ]
     gpu, cpu = by_title[ONE_PASS_GPU], by_title[ONE_PASS_CPU]
     if gpu["status"] == cpu["status"] == "ok":
         on_gpu, on_cpu = (sum(case["stages"][name] for name in PASS_STAGES) for case in (gpu, cpu))
         parts.append(
-            f"The stages of one proximity pass ({', '.join(PASS_STAGES)}) are {on_cpu / on_gpu:.1f} "
-            f"times as fast on the GPU as on all CPU cores; the target is {LEAST_SPEEDUP}. "
-            f"The whole call is {cpu['seconds'] / gpu['seconds']:.1f} times as fast."
+            f"The stages of one proximity pass ({', '.join(PASS_STAGES)}) are "
+            f"{on_cpu / on_gpu:.1f} times as fast on the GPU as on all CPU cores; the target is "
+            f"{LEAST_SPEEDUP}. For the whole call it is {cpu['seconds'] / gpu['seconds']:.1f}."
         )
     parts += [
         "### Memory bandwidth",

@@ -29,7 +29,10 @@ def doctor(device: options.Device = "auto", as_json: options.Json = False) -> No
         if not as_json:
             detail = printable(" ".join(finding.detail.split()))
             print(f"  {finding.check:<18}{finding.status:<9}{detail}", flush=True)
+    failed = [finding.check for finding in findings if finding.status == "failed"]
     if as_json:
         print(json.dumps({"installed": versions, "checks": list(map(asdict, findings))}, indent=2))
-    if any(finding.status == "failed" for finding in findings):
+    else:
+        print(f"Failed: {', '.join(failed)}." if failed else "No problem found.")
+    if failed:
         raise typer.Exit(CHECK_FAILED)

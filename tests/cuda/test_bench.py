@@ -37,7 +37,7 @@ def test_every_case_runs_and_is_reported(in_process, cuml, monkeypatch, tmp_path
         "passed: 3 passed",
         "no-such-sanitizer is not installed",
         "fill_nearest",
-        "12.00 GB",
+        "synthetic rows",
     ):
         assert text in page
 
@@ -62,3 +62,9 @@ def test_no_gpu_is_refused(tmp_path, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         suite.main([str(tmp_path)])
     assert "cannot use CUDA" in capsys.readouterr().err
+
+
+def test_targets_are_reported_as_met_or_missed():
+    case = {"title": "Job", "status": "ok", "seconds": 25, "device_bytes": 8e9, "error": 0.1}
+    row = suite.case_row(case | {"stages": {}, "target": {"seconds": 20, "device_bytes": 12e9}})
+    assert "20 s: missed; 12.00 GB: met" in row

@@ -1,7 +1,9 @@
 """Every kernel compiles with NVRTC, with the run-time options, for each supported GPU."""
 
+import ctypes
 import re
-from importlib.util import find_spec
+from functools import cache
+from importlib import metadata
 
 import pytest
 
@@ -10,32 +12,53 @@ from tests.conftest import require
 
 # Operations that round differently from the CPU's, and sums whose order is not fixed.
 INEXACT = re.compile(r"\b(?:fma|mad)\.\S*f(?:32|64)|\.approx|div\.full|\b(?:atom|red)\.\S*\.f\d\d")
+NVRTC_PACKAGES = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
 
 
-def compile_source(text, architecture, options=COMPILE_OPTIONS):
+@cache
+def load_nvrtc(version):
+    """Through ctypes, because one process can hold cuda-bindings for only one CUDA version."""
+    package = next(iter(metadata.distributions(name=NVRTC_PACKAGES[version])), None)
+    require(package, f"{NVRTC_PACKAGES[version]} is not installed")
+    paths = {file.name: str(file.locate()) for file in package.files}
+    ctypes.CDLL(next(paths[name] for name in paths if name.startswith("libnvrtc-builtins.so")))
+    return ctypes.CDLL(paths[f"libnvrtc.so.{version}"])
+
+
+def compile_source(text, architecture, options=COMPILE_OPTIONS, version=13):
     """The PTX and the assembler's resource report."""
-    require(find_spec("cuda") and find_spec("cuda.bindings"), "NVRTC needs cuda-bindings")
-    from cuda.bindings import nvrtc
+    nvrtc, program = load_nvrtc(version), ctypes.c_void_p()
 
-    # CuPy adds -ftz=true to whatever it is given.
-    options = [*options, "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
-    if nvrtc.nvrtcVersion()[1:] >= (12, 9):
-        options.append("--no-cache")  # A cached result comes with no report.
-    _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
-    nvrtc.nvrtcGetPTX(program, ptx)
-    nvrtc.nvrtcDestroyProgram(program)
-    return ptx.decode(), log.decode()
+    def fetch(what):
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+        return buffer.value.decode()
+
+    # CuPy adds -ftz=true to whatever it is given. A cached result would come with no report.
+    options = [
+        *options,
+        "-ftz=true",
+        f"-arch=sm_{architecture}",
+        "--ptxas-options=-v",
+        "--no-cache",
+    ]
+    argv = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernels.cu", 0, None, None)
+    status = nvrtc.nvrtcCompileProgram(program, len(options), argv)
+    assert status == 0, fetch("ProgramLog")
+    result = fetch("PTX"), fetch("ProgramLog")
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return result
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
+@pytest.mark.parametrize(
+    ("version", "architecture"), [(13, 75), (13, 80), (13, 90), (13, 120), (12, 90)]
+)
 @pytest.mark.parametrize("source", all_sources(), ids=lambda source: source.name)
-def test_compiles_without_spills_or_inexact_arithmetic(source, architecture):
-    ptx, report = compile_source(source.text, architecture)
+def test_compiles_without_spills_or_inexact_arithmetic(source, version, architecture):
+    ptx, report = compile_source(source.text, architecture, version=version)
     assert set(re.findall(r"\.entry (\w+)", ptx)) == set(source.kernels)
     assert not INEXACT.findall(ptx)
     assert "warning" not in report, report

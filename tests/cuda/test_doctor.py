@@ -21,8 +21,8 @@ def test_machine_with_no_gpu_is_healthy(capsys):
     status, output = doctor(capsys)
     assert status == 0
     lines = [" ".join(line.split()) for line in output.out.splitlines()]
-    assert lines[-1] == "GPU skipped none is visible"
-    assert lines[-2].startswith("CPU ok")
+    assert lines[-2:] == ["GPU skipped none is visible", "No problem found."]
+    assert lines[-3].startswith("CPU ok")
     assert any(line.startswith("numba 0.") for line in lines)
 
 

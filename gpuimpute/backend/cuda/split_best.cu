@@ -112,6 +112,22 @@ __device__ inline void rank_levels(const View& node, i32 n_occupied, const Scrat
     __syncwarp();
 }
 
+// Running sums over the bins, which come in rounds of one to a lane.
+struct Running {
+    i32 n_bins;
+    i64 carried;  // lane k holds the sum of plane k over the earlier rounds
+
+    template <class T>
+    __device__ T add(i32 plane, T value) {
+        value = warp_scan(value, min(WARP, n_bins));
+        if (n_bins <= WARP) return value;
+        value += from_lane((T)carried, plane);
+        const T total = from_lane(value, WARP - 1);
+        if (lane_index() == plane) carried = total;
+        return value;
+    }
+};
+
 struct Cut {
     double score;
     i32 n_bins, on_left;
@@ -121,10 +137,9 @@ struct Cut {
 __device__ inline Cut score_cuts(const Plan& plan, const View& node, i32 n_occupied,
                                  const Scratch& scratch) {
     Cut best = {-infinity(), 0, 0};
-    i64 carried = 0;  // lane k holds the sum of plane k over the earlier rounds
+    Running running = {n_occupied, 0};
     for (i32 first = 0; first < n_occupied; first += WARP) {
-        const i32 width = min(WARP, n_occupied - first);
-        const bool has_bin = lane_index() < width;
+        const bool has_bin = first + lane_index() < n_occupied;
         u32* cells = scratch.cells + (has_bin ? scratch.order[first + lane_index()] : 0);
         const auto take = [&](i32 plane) {
             if (!has_bin) return 0u;
@@ -132,23 +147,15 @@ __device__ inline Cut score_cuts(const Plan& plan, const View& node, i32 n_occup
             cells[plane * N_BINS] = 0;
             return value;
         };
-        const auto accumulate = [&](i32 plane, auto value) {
-            value = warp_scan(value, width);
-            if (n_occupied <= WARP) return value;
-            value += from_lane((decltype(value))carried, plane);
-            const auto total = from_lane(value, WARP - 1);
-            if (lane_index() == plane) carried = total;
-            return value;
-        };
 
         i32 on_left = 0;
         i64 left_sum = 0, left_purity = 0, right_purity = 0;
         if (!node.groups) {
-            on_left = accumulate(0, take(0));
-            left_sum = accumulate(1, join_wide(take(1), take(2)));
+            on_left = running.add(0, take(0));
+            left_sum = running.add(1, join_wide(take(1), take(2)));
         }
         for (u32 rest = node.groups; rest; rest &= rest - 1) {
-            const i32 group = lowest_bit(rest), in_left = accumulate(group, take(group));
+            const i32 group = lowest_bit(rest), in_left = running.add(group, take(group));
             const i32 in_right = node.group_weights[group] - in_left;
             on_left += in_left;
             if (plan.entropies) {
