@@ -17,6 +17,7 @@ _HOMES = {
     "rf_impute_semisupervised": "imputation.published",
     "rf_impute_unsupervised": "imputation.published",
     "compare_imputers": "imputation.compare",
+    "load": "imputation.storage",
     "DeviceError": "errors",
     "GpuImputeError": "errors",
     "GpuImputeWarning": "errors",

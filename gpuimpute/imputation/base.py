@@ -12,18 +12,21 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from gpuimpute.backend import Backend, get_backend
-from gpuimpute.backend.types import Array
+from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import GpuImputeWarning, InputError
+from gpuimpute.imputation.footprint import check_fill, check_fit
+from gpuimpute.imputation.manners import INDICATOR, Transformer
 from gpuimpute.imputation.methods import Outcome
 from gpuimpute.imputation.work import Layout, Work, logger, move
 from gpuimpute.models.forest import resolve_seed
 from gpuimpute.table import (
+    MAX_COLUMNS,
     MAX_FIT_ROWS,
     Column,
+    Schema,
     Table,
     align,
     as_label_table,
@@ -36,6 +39,12 @@ from gpuimpute.table.limits import check_limit
 from gpuimpute.table.sample import sample_rows
 
 _BYTES_A_CELL, _BYTES_A_TREE = 96, 8  # that `transform` needs for each row of a chunk
+_LEFT_BECAUSE = {
+    "empty": "Left empty, as they have no value to learn from: {}",
+    "identifier": "Left unfilled: {}, taken for an identifier or free text because nearly every "
+    "value differs; name it in columns or categorical to have it filled",
+    "unsupported": "Left unfilled, as their type is not supported: {}",
+}
 
 
 @dataclass(frozen=True)
@@ -68,21 +77,19 @@ def _progress(verbose: bool) -> Iterator[None]:
             logger.setLevel(level)
 
 
-class Imputer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """The shell of an imputer. A subclass supplies its parameters and `_learn`."""
 
     categorical: Any
     columns: Any
     predictors: Any
-    target: Any
-    supervised: bool
-    add_indicator: bool
     max_fit_rows: int | None
     memory: int | str | None
     device: str
     random_state: Any
     n_jobs: int | None
     verbose: bool
+    label_schema_: Schema | None
 
     def _keep_parameters(self, given: dict[str, Any]) -> None:
         """Store a constructor's arguments unchanged, as scikit-learn asks."""
@@ -104,26 +111,38 @@ class Imputer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
         return self
 
     def fit_transform(self, X: Any, y: Any = None, groups: Any = None) -> Any:
-        return self.fit_fill(X, y, groups).table
+        table = as_table(X)
+        return self._as_output(table, self.fit_fill(table, y, groups).table)
 
     def transform(self, X: Any) -> Any:
         """Fill `X` from the fitted state alone."""
-        return self.fill(X).table
+        check_is_fitted(self)
+        table = as_table(X)
+        filled = self.fill(table)
+        if filled.n_left:
+            self._warn_of_skipped(table.gap_counts()[align(table, self.schema_)])
+        return self._as_output(table, filled.table)
 
     def fit_fill(
         self, X: Any, y: Any = None, groups: Any = None, keep_model: bool = True
     ) -> Filled:
-        """`fit_transform` with counts. ``keep_model=False`` is faster, but rules out `transform`."""
+        """`fit_transform` with counts. ``keep_model=False`` is faster but rules out `transform`."""
         table = as_table(X)
-        work = self._fit(table, y, groups, keep_model)
+        work = self._fit(table, y, groups, keep_model, will_fill=True)
         if work is None:
             return self._fill(table, self._labels(table, y))
         return self._result(table, work.backend, *work.finish())
 
     def fill(self, X: Any) -> Filled:
         """`transform` with counts."""
-        check_is_fitted(self, "stages_")
-        return self._fill(as_table(X), None)
+        check_is_fitted(self)
+        table = as_table(X)
+        if table.n_columns != self.n_features_in_ and not (table.names and self.schema_.named):
+            raise InputError(
+                f"X has {table.n_columns} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input, which are matched by position"
+            )
+        return self._fill(table, None)
 
     def save(self, path: Any) -> None:
         """Write the fitted imputer to a file that `gpuimpute.load` reads."""
@@ -141,9 +160,15 @@ class Imputer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
             raise InputError(f"y has {labels.n_rows:,} rows, but X has {table.n_rows:,}")
         return labels
 
-    def _fit(self, table: Table, y: Any, groups: Any, keep_model: bool) -> Work | None:
+    def _fit(
+        self, table: Table, y: Any, groups: Any, keep_model: bool, will_fill: bool = False
+    ) -> Work | None:
         """Fit; return the filled rows, unless only some of the rows were learned from."""
+        # A fit that fails must not leave old stages beside a new schema.
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
         backend, labels = self._backend(), self._labels(table, y)
+        self._check_size(table, groups, backend, will_fill or labels is not None)
         self.seed_, self.device_ = resolve_seed(self.random_state), backend.description
         self.forest_ = "native"
         rows = self._rows_to_fit(table, groups)
@@ -152,12 +177,16 @@ class Imputer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
         self._describe(sample, sample_labels)
         gap_counts = table.gap_counts()
         self.indicated_ = np.flatnonzero(gap_counts).tolist()
+        self._warn_of_skipped(gap_counts)
 
         work = Work(backend, self.layout_, self._encode(sample, sample_labels, backend))
         keep_model = keep_model or rows is not None
         with _progress(self.verbose):
-            outcome = self._learn(work, keep_model)
-        vars(self).pop("stages_", None)
+            if len(self.layout_.n_levels):
+                outcome = self._learn(work, keep_model)
+            else:
+                outcome = Outcome([], [], 0, np.empty(0), np.empty(0))
+                work.estimates["rough"] = work.values
         if keep_model:
             self.stages_ = move(outcome.stages, backend.to_host)
         self._report(outcome, gap_counts)
@@ -167,24 +196,42 @@ class Imputer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
             self._fill(table, labels)
         return work if rows is None else None
 
+    def _check_size(self, table: Table, groups: Any, backend: Backend, will_fill: bool) -> None:
+        """Refuse, from the table's shape alone, what is past a limit or cannot fit in memory."""
+        n_rows, n_columns = table.n_rows, table.n_columns
+        check_limit(n_columns, MAX_COLUMNS, "the table has {} columns", "pass fewer at a time")
+        if groups is not None and len(groups) != n_rows:
+            raise InputError(f"groups has {len(groups):,} rows, but X has {n_rows:,}")
+        if self.max_fit_rows is not None:
+            n_rows = min(n_rows, check_count("max_fit_rows", self.max_fit_rows))
+        check_limit(n_rows, MAX_FIT_ROWS, "there are {} rows to fit on", "set max_fit_rows")
+        n_columns -= len(self._ignored(table))
+        n_trees = check_count("n_estimators", getattr(self, "n_estimators", 1))
+        check_limit(n_trees, MAX_TREES, "n_estimators is {}", "use fewer trees")
+        check_fit(backend, n_rows, n_columns, n_trees * hasattr(self, "n_estimators"))
+        if will_fill:
+            check_fill(backend, table.n_rows, n_columns)
+
     def _rows_to_fit(self, table: Table, groups: Any) -> np.ndarray | None:
         rows = np.arange(table.n_rows)
         if groups is not None:
-            if len(groups) != table.n_rows:
-                raise InputError(f"groups has {len(groups):,} rows, but X has {table.n_rows:,}")
             rows = np.sort(np.unique(np.asarray(groups), return_index=True)[1])
-        if self.max_fit_rows is not None and len(rows) > check_count(
-            "max_fit_rows", self.max_fit_rows
-        ):
+        if self.max_fit_rows is not None and len(rows) > self.max_fit_rows:
             distinct = table if groups is None else table.take(rows)
             declared = self._locate(table, "categorical")
             rows = rows[sample_rows(distinct, self.max_fit_rows, self.seed_, declared)]
-        check_limit(len(rows), MAX_FIT_ROWS, "there are {} rows to fit on", "set max_fit_rows")
         return None if len(rows) == table.n_rows else rows
 
     def _locate(self, table: Table, parameter: str) -> list[int] | None:
         wanted = getattr(self, parameter)
         return None if wanted is None else table.locate(wanted, parameter)
+
+    def _ignored(self, table: Table) -> set[int]:
+        """The columns that are neither filled nor inform a fill."""
+        if self.columns is None or self.predictors is None:
+            return set()
+        named = (self._locate(table, name) or () for name in ("columns", "predictors", "target"))
+        return set(range(table.n_columns)).difference(*named)
 
     def _describe(self, table: Table, labels: Table | None) -> None:
         """Decide what each column is, and which are filled and which inform."""
@@ -199,10 +246,9 @@ class Imputer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
             categorical=categorical,
             keep=named | {*(categorical or ())},
             label=target[0] if target else None,
-            ignore=() if None in (to_fill, predictors) else set(range(table.n_columns)) - named,
+            ignore=self._ignored(table),
         )
         self.label_schema_ = None if labels is None else infer_schema(labels, keep=[0], label=0)
-        self.n_features_in_ = table.n_columns
         columns = list(self.schema_.modelled)
         positions = [column.position for column in columns]
         self.filled_columns_ = [
@@ -216,12 +262,17 @@ class Imputer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
             informs.append(True)
         if label is None and (target or labels is not None):
             raise InputError("the target has no value to learn from")
-        if empty := [column.name for column in self.schema_.skipped if column.reason == "empty"]:
-            message = (
-                f"Left empty, as they have no value to learn from: {', '.join(map(repr, empty))}"
-            )
-            warnings.warn(message, GpuImputeWarning, stacklevel=4)
-        self.layout_ = _layout(columns, informs, label)
+        self.layout_ = make_layout(columns, informs, label)
+
+    def _warn_of_skipped(self, gap_counts: np.ndarray) -> None:
+        """Name the columns whose gaps remain. Those outside `columns` were not asked for."""
+        asked = self.schema_.skipped
+        if self.columns is not None:
+            asked = [column for column in asked if column.reason != "identifier"]
+        for reason, why in _LEFT_BECAUSE.items():
+            names = [repr(c.name) for c in asked if c.reason == reason and gap_counts[c.position]]
+            if names:
+                warnings.warn(why.format(", ".join(names)), GpuImputeWarning, stacklevel=4)
 
     def _encode(self, table: Table, labels: Table | None, backend: Backend) -> Array:
         """The matrix; a label that is not in the table is its last column, empty if unknown."""
@@ -264,13 +315,12 @@ class Imputer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
 
     def _fill(self, table: Table, labels: Table | None) -> Filled:
         backend = self._backend()
+        check_fill(backend, table.n_rows, len(self.layout_.n_levels))
         values, stages = self._encode(table, labels, backend), move(self.stages_, backend.to_device)
         fallback = backend.xp.zeros(values.shape, bool)
         rows = backend.xp.nonzero(backend.xp.isnan(values).any(axis=1))[0]
-        row_bytes = _BYTES_A_CELL * values.shape[1] + _BYTES_A_TREE * getattr(
-            self, "n_estimators", 1
-        )
-        step = max(1, backend.budget // row_bytes)
+        n_trees = getattr(self, "n_estimators", 1)
+        step = max(1, backend.budget // (_BYTES_A_CELL * values.shape[1] + _BYTES_A_TREE * n_trees))
         for first in range(0, len(rows), step):
             chunk = rows[first : first + step]
             work = Work(backend, self.layout_, values[chunk])
@@ -288,7 +338,7 @@ class Imputer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
         n_filled = gap_counts[written]
         n_fallback = backend.to_host(fallback.sum(axis=0))[self.filled_columns_]
         if self.add_indicator:
-            names = [f"missingindicator_{self.schema_.columns[at].name}" for at in self.indicated_]
+            names = [f"{INDICATOR}{self.schema_.columns[at].name}" for at in self.indicated_]
             result = table.with_indicators([positions[at] for at in self.indicated_], names, result)
         return Filled(
             result,
@@ -298,7 +348,7 @@ class Imputer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
         )
 
 
-def _layout(columns: list[Column], informs: list[bool], label: int | None) -> Layout:
+def make_layout(columns: list[Column], informs: list[bool], label: int | None) -> Layout:
     return Layout(
         n_levels=np.array([len(column.levels) for column in columns], np.int32),
         lows=np.array([column.low for column in columns], np.float64),

@@ -114,5 +114,7 @@ class PandasTable(Table):
         return self._frame.iloc[:, positions]
 
     def _append(self, names: list[Any], flags: list[Any]) -> Any:
-        added = pd.DataFrame(dict(zip(names, flags, strict=True)), index=self._frame.index)
-        return pd.concat([self._frame, added], axis=1) if names else self._frame.copy()
+        if not names:
+            return self._frame.copy()
+        added = pd.DataFrame(np.column_stack(flags), index=self._frame.index, columns=names)
+        return pd.concat([self._frame, added], axis=1)

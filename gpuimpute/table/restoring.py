@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from gpuimpute.errors import InputError
+from gpuimpute.errors import GpuImputeError, InputError
 from gpuimpute.table.base import LABELS, NANOSECONDS, NUMBERS, Cells, Change, Table, portable
 from gpuimpute.table.encoding import align
 from gpuimpute.table.schema import Column, Schema
@@ -42,7 +42,7 @@ def restore(
             cells = table.read(position)
             encoded = filled[:, j][cells.missing]
             if table.xp.isnan(encoded).any():
-                raise RuntimeError(f"no fill was computed for a gap in column {column.name!r}")
+                raise GpuImputeError(f"the model gave NaN for a gap in column {column.name!r}")
             changes[position] = _change(table, cells, column, encoded)
     return table.write(changes)
 

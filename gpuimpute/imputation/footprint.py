@@ -1,0 +1,48 @@
+"""Estimate the memory that a job needs, and refuse it before it starts if there is less."""
+
+from __future__ import annotations
+
+import psutil
+
+from gpuimpute.backend import Backend
+from gpuimpute.errors import MemoryLimitError
+
+# Traced peaks, rounded down: a job that would fit must not be refused.
+FIT_BYTES_A_CELL = 40
+FIT_BYTES_A_CELL_WITH_FORESTS = 110
+FIT_BYTES_A_ROW_AND_TREE = 14
+FILL_BYTES_A_CELL = 17  # the matrix, the fallback flags and the filled copy
+
+
+def _free(backend: Backend) -> tuple[int, str]:
+    if backend.name == "cpu":
+        return psutil.virtual_memory().available, "memory"
+    pooled = backend.xp.get_default_memory_pool().free_bytes()
+    return backend.xp.cuda.Device().mem_info[0] + pooled, "GPU memory"
+
+
+def _check(backend: Backend, job: str, needed: int, way_out: str) -> None:
+    # Asking costs more than filling a small table does.
+    if needed > 2**24:
+        free, where = _free(backend)
+        if needed > free:
+            raise MemoryLimitError(
+                f"{job} needs about {needed / 1e9:,.2f} GB of {where}, and {free / 1e9:,.2f} GB "
+                f"is free; {way_out.format(share=free / needed)}"
+            )
+
+
+def check_fit(backend: Backend, n_rows: int, n_columns: int, n_trees: int) -> None:
+    cell = FIT_BYTES_A_CELL_WITH_FORESTS if n_trees else FIT_BYTES_A_CELL
+    needed = n_rows * (n_columns * cell + n_trees * FIT_BYTES_A_ROW_AND_TREE)
+    way_out = f"lower max_fit_rows to well under {{share:.1%}} of {n_rows:,}"
+    _check(backend, f"Fitting on {n_rows:,} x {n_columns:,} cells", needed, way_out)
+
+
+def check_fill(backend: Backend, n_rows: int, n_columns: int) -> None:
+    way_out = (
+        "fit once and transform pieces of well under {share:.1%} of the rows, "
+        "or give the file to `gpuimpute impute`, which does that"
+    )
+    needed = n_rows * n_columns * FILL_BYTES_A_CELL
+    _check(backend, f"Filling {n_rows:,} x {n_columns:,} cells", needed, way_out)
