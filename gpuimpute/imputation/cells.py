@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
@@ -12,7 +13,7 @@ import pandas as pd
 
 from gpuimpute.backend import get_backend
 from gpuimpute.backend.types import Array, Forest
-from gpuimpute.errors import InputError
+from gpuimpute.errors import GpuImputeWarning, InputError
 from gpuimpute.imputation.api import make_imputer
 from gpuimpute.imputation.donors import Donors, find_donors, grow_donor_forest
 from gpuimpute.imputation.draws import DrawPlan, draw_tables
@@ -24,6 +25,8 @@ from gpuimpute.table import Column, as_table, encode
 # Hidden cells are gaps to the rest of their row, so hiding many would widen the intervals.
 _HIDDEN_SHARE, _MOST_HIDDEN = 0.1, 1000
 _FEW_HIDDEN, _FEW_HIDDEN_SHARE = 40, 0.25  # a small column hides more, to have this many
+# Two columns are linked when a gap in one makes a gap in the other this much more likely.
+_LINK_DEVIATIONS, _LEAST_LINK = 4, 0.1
 _N_COMPLETIONS, _COMPLETION_TREES, _COMPLETION_PASSES = 8, 1, 3
 _LEAST_REACH = 0.02  # in standard deviations of the column
 _HIDING, _COMPLETIONS, _FORESTS = range(100, 103)  # random streams, apart from the imputers'
@@ -50,7 +53,8 @@ class Explanation:
         self._seed = imputer.seed_
         self._backend = get_backend(imputer.device, imputer.n_jobs, imputer.memory)
         roles = {name: getattr(imputer, name) for name in ROLES}
-        survey, self._with_gaps = describe(given, self._seed, roles)
+        with warnings.catch_warnings(action="ignore", category=GpuImputeWarning):  # said just now
+            survey, self._with_gaps = describe(given, self._seed, roles)
         self._schema, self._layout = survey.schema_, survey.layout_
         self._filled_columns = [j for j in self._with_gaps if j in survey.filled_columns_]
         self._header = given.take([])
@@ -169,13 +173,9 @@ class Explanation:
     def _hidden(self) -> np.ndarray:
         """(n, p) bool: the observed cells on which intervals are calibrated."""
         rng = np.random.default_rng(spawn_seeds(self._seed, 1, _HIDING))
-        hidden = np.zeros_like(self._gaps)
-        for j in (j for j in self._filled_columns if not self._layout.n_levels[j]):
-            rows = np.flatnonzero(~self._gaps[:, j])
-            wanted = np.clip(_HIDDEN_SHARE * len(rows), _FEW_HIDDEN, _MOST_HIDDEN)
-            count = int(min(wanted, _FEW_HIDDEN_SHARE * len(rows)))
-            hidden[rng.choice(rows, count, replace=False), j] = True
-        return hidden
+        numeric = [j for j in self._filled_columns if not self._layout.n_levels[j]]
+        drawn = np.isin(np.arange(self._gaps.shape[1]), self._with_gaps)
+        return _hide(self._gaps & drawn, numeric, rng)
 
     @cached_property
     def _guesses(self) -> np.ndarray:
@@ -203,6 +203,26 @@ class Explanation:
         tables = draw_tables(backend, xp.where(hidden, np.nan, values), plan, seed)
         drawn = xp.stack([binning(backend, table) for table in tables])
         return xp.where(hidden, binning(backend, values), drawn), drawn
+
+
+def _hide(gaps: np.ndarray, columns: list[int], rng: np.random.Generator) -> np.ndarray:
+    """Choose observed cells of `columns`, and with them those that tend to be missing together.
+
+    A cell hidden alone is easier to fill than one whose related columns are missing too.
+    """
+    hidden, rates = np.zeros_like(gaps), gaps.mean(axis=0)
+    for j in columns:
+        real, rows = gaps[gaps[:, j]], np.flatnonzero(~gaps[:, j])
+        noise = np.sqrt(rates * (1 - rates) / len(real))
+        linked = real.mean(axis=0) - rates > np.maximum(_LINK_DEVIATIONS * noise, _LEAST_LINK)
+        linked[j] = True
+        wanted = np.clip(_HIDDEN_SHARE * len(rows), _FEW_HIDDEN, _MOST_HIDDEN)
+        # Linked columns hide each other's cells too, so they divide the number among them.
+        n_sharing = real[:, columns][:, linked[columns]].sum(axis=1).mean()
+        count = math.ceil(min(wanted, int(_FEW_HIDDEN_SHARE * len(rows))) / n_sharing)
+        hidden[rng.choice(rows, count, replace=False)] |= rng.choice(real, count) & linked
+    hidden &= ~gaps
+    return hidden & (2 * hidden.sum(axis=0) <= len(gaps) - gaps.sum(axis=0))  # donors must remain
 
 
 def _decode(column: Column, encoded: np.ndarray) -> Any:

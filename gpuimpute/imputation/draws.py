@@ -122,7 +122,7 @@ class _Chains:
             max_features=len(allowed),
             weights=own_rows.reshape(m, m * n_rows),
             columns=allowed,
-            bag=tree_share(np.count_nonzero(~self.gaps[:, column])),
+            bag=tree_share(int((~self.gaps[:, column]).sum())),
             min_leaf=_MIN_LEAF,
             content="members",
         )

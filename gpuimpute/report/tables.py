@@ -54,7 +54,7 @@ def plot_gaps(X: Any) -> Figure:
     canvas.label_rows(where, names, most=48)
     where.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     where.xaxis.set_major_formatter("{x:,.0f}")
-    where.set(xlabel="row", title=_of("Gaps by row", len(shown), np.count_nonzero(counts)))
+    where.set(xlabel="row", title=_of("Gaps by row", len(shown), int((counts > 0).sum())))
 
     codes, sizes = np.unique(gaps @ 2 ** np.arange(len(shown)), return_counts=True)
     common = np.argsort(-sizes, kind="stable")[:_MOST_PATTERNS]
@@ -195,12 +195,12 @@ def draw_map(points: np.ndarray, y: Any) -> Figure:
         raise InputError(f"y must hold a class or a number for each of the {len(points)} rows")
     column, codes = schema.columns[0], encode(labels, schema, get_backend("cpu"))[:, 0]
     order = np.argsort(np.nan_to_num(codes, nan=-2), kind="stable")  # rare classes on top
-    codes = codes[order]
+    codes, (across, up) = codes[order], points[order].T
     name = "" if labels.names is None or labels.names[0] is None else canvas.short(column.name)
     if not column.levels:
         numbers = codes / column.factor + float(column.offset)
         palette = colormaps["viridis"].with_extremes(bad=canvas.GREY)
-        dots = axis.scatter(*points[order].T, c=numbers, cmap=palette, plotnonfinite=True, **style)
+        dots = axis.scatter(across, up, c=numbers, cmap=palette, plotnonfinite=True, **style)
         figure.colorbar(dots).set_label(name, **AS_TYPED)
         return figure
     colours = np.delete(colormaps["tab10"](range(10)), 7, axis=0)[: len(column.levels)]
@@ -209,7 +209,7 @@ def draw_map(points: np.ndarray, y: Any) -> Figure:
         codes = np.where(others, len(colours), codes)
         colours = np.vstack([colours, colormaps["tab10"](7)])
         names.append("other or missing" if len(column.levels) > len(names) else "missing")
-    axis.scatter(*points[order].T, c=colours[codes.astype(np.intp)], **style)
+    axis.scatter(across, up, c=colours[codes.astype(np.intp)], **style)
     swatches = [Patch(color=colour) for colour in colours]
     canvas.legend(figure, swatches, names, loc="outside right center", ncols=1)
     figure.legends[0].set_title(name)

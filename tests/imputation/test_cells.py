@@ -53,6 +53,16 @@ def test_a_row_that_lacks_more_gets_a_wider_interval():
     assert width[:50].mean() > 2 * width[50:].mean()
 
 
+def test_intervals_cover_when_related_columns_are_missing_together():
+    rng = np.random.default_rng(0)
+    truth = rng.normal(size=(3000, 1)) + rng.normal(size=(3000, 4)) * [0.1, 0.1, 0.1, 2]
+    table = truth.copy()
+    table[:500, :3] = np.nan
+    found = gi.explain_fills(table, random_state=0).intervals()
+    true = truth[found["row"], found["column"]]
+    assert 0.85 < ((found["low"] <= true) & (true <= found["high"])).mean() < 0.95
+
+
 def test_the_table_is_imputes_and_types_are_kept():
     table = PENGUINS.astype({"body_mass_g": "Int64"})
     start = pd.Timestamp("2009-01-01", tz="Europe/Oslo")
