@@ -4,7 +4,6 @@ Modules of this package import the rest of gpuimpute inside their functions, so 
 loads neither Numba, pandas nor scikit-learn.
 """
 
-import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -20,7 +19,6 @@ from gpuimpute.cli.impute import impute
 from gpuimpute.errors import GpuImputeError
 
 BAD_INPUT = 2
-CLOSED_PIPE = 141
 
 app = typer.Typer(
     add_completion=False,
@@ -56,10 +54,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command. Always ends by raising SystemExit."""
     try:
         app(args=arguments, prog_name="gpuimpute")
-    except BrokenPipeError:
-        # Python flushes stdout once more on exit, which would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(CLOSED_PIPE)
     except (GpuImputeError, OSError) as error:
         _fail(str(error))
     except MemoryError:

@@ -59,8 +59,9 @@ def apply(
             complete = source.schema.names if strict else []
             target = run.target(source, complete, access.version(model), fitted_here=False)
             with run.cluster() as cluster:
+                options = run.computing()
                 used = (
-                    cluster.call(describe_device, imputer) if cluster else describe_device(imputer)
+                    cluster.call(describe_device, options) if cluster else describe_device(options)
                 )
                 tally = write_applied(imputer, source, target, cluster)
             summary = summarise(source, [output], tally, imputer)

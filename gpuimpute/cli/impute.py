@@ -152,7 +152,7 @@ def _fill(
         tally = write_fit(fit, source, target, workers)
     if report:
         filled = (fit.filled or fit.imputer.fill(fit.rows)).table
-        impute_report(report, fit.rows, filled.select(range(fit.rows.num_columns)), fit.imputer)
+        impute_report(report, fit.rows, filled, fit.imputer, sampled_from=source.n_rows)
     summary = summarise(source, [run.output], tally, fit.imputer)
     return summary | {"n_rows_fitted": len(fit.rows), "model": save_model, "report": report}
 
@@ -172,7 +172,7 @@ def _draw(
     from gpuimpute.imputation.api import make_imputer
     from gpuimpute.imputation.multiple import multiple_impute
     from gpuimpute.models.forest import resolve_seed
-    from gpuimpute.scale.jobs import write_table
+    from gpuimpute.scale.jobs import COPIES_TO_FIT, check_room, write_table
     from gpuimpute.table.files import access
 
     limit = settings.pop("max_fit_rows", make_imputer("auto").max_fit_rows)
@@ -181,6 +181,7 @@ def _draw(
             f"--draws fits on every row and holds all {draws} tables in memory, but {source.label} "
             f"has {source.n_rows:,} rows. Raise --max-fit-rows ({limit:,}) to allow that."
         )
+    check_room(source, source.n_rows, COPIES_TO_FIT + draws, "--draws")
     if access.is_device(run.output):
         raise InputError(f"--draws writes {draws} files. Name one with -o, such as filled.csv.")
     runs = [

@@ -22,8 +22,7 @@ from gpuimpute.errors import InputError
 from gpuimpute.scale.folders import FolderJob
 from gpuimpute.scale.streaming import Output, chunk_bytes
 from gpuimpute.table.files import ReadOptions, Source, access, open_source
-from gpuimpute.table.files.sources import FolderSource
-from gpuimpute.table.files.styles import Style
+from gpuimpute.table.files.sources import Expected, FolderSource
 from gpuimpute.table.files.writers import check_format, is_parquet, names_a_file
 
 if TYPE_CHECKING:
@@ -91,7 +90,7 @@ class Run:
             yield
 
     def open(
-        self, reading: ReadOptions, expected: Mapping[str, Style] | None = None
+        self, reading: ReadOptions, expected: Expected = None
     ) -> AbstractContextManager[Source]:
         logger.info("Reading %s", "standard input" if self.input == access.STREAM else self.input)
         return open_source(self.input, reading, expected)

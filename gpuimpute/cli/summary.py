@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from rich.table import Table
+from rich.cells import cell_len
 
 from gpuimpute._version import __version__
 from gpuimpute.cli.console import make_console, printable
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MAX_LISTED = 30
 MAX_NAMED = 8
+MAX_WIDTH = 40
 _LIBRARIES = ("numpy", "numba", "pandas", "pyarrow", "scikit-learn")
 _REASONS = {
     "empty": "no values",
@@ -107,7 +108,10 @@ def print_summary(summary: dict[str, Any], stderr: bool = False) -> None:
         filled.sort(key=lambda column: -column["n_filled"])
         scored = any(column["error"] is not None for column in filled)
         say()
-        console.print(_table(filled[:MAX_LISTED], scored))
+        heading, *rows = _table(filled[:MAX_LISTED], scored)
+        say(heading, "bold")
+        for row in rows:
+            say(row)
         if len(filled) > MAX_LISTED:
             say(f"... and {len(filled) - MAX_LISTED} more columns, which --json lists.")
         say()
@@ -118,22 +122,17 @@ def print_summary(summary: dict[str, Any], stderr: bool = False) -> None:
         say(line)
 
 
-def _table(columns: list[dict[str, Any]], scored: bool) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    table.add_column("column", max_width=40, overflow="fold")
-    table.add_column("filled", justify="right")
-    if scored:
-        for title in ("error", "baseline"):
-            table.add_column(title, justify="right")
-        table.add_column("measure")
-        table.add_column("method")
+def _table(columns: list[dict[str, Any]], scored: bool) -> Iterator[str]:
+    rows = [["column", "filled", "error", "baseline", "measure", "method"]]
     for column in columns:
-        cells = [printable(column["name"]), f"{column['n_filled']:,}"]
-        if scored:
-            cells += [_figure(column[key]) for key in ("error", "baseline_error")]
-            cells += [printable(column[key] or "") for key in ("metric", "method")]
-        table.add_row(*cells)
-    return table
+        figures = [_figure(column[key]) for key in ("error", "baseline_error")]
+        words = [column[key] or "" for key in ("metric", "method")]
+        rows.append([printable(column["name"]), f"{column['n_filled']:,}", *figures, *words])
+    widths = [min(max(map(cell_len, cells)), MAX_WIDTH) for cells in zip(*rows, strict=True)]
+    for row in rows:
+        pads = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [pads[j] + cell if 1 <= j <= 3 else cell + pads[j] for j, cell in enumerate(row)]
+        yield "  ".join(cells if scored else cells[:2]).rstrip()
 
 
 def _remarks(summary: dict[str, Any]) -> Iterator[str]:
@@ -156,12 +155,12 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
         for c in columns
         if c["n_unseen"]
     ]
-    fitted = summary.get("n_rows_fitted")
+    fitted, rough = summary.get("n_rows_fitted"), summary["method"] == "rough"
     lists = {
         "Read as gaps": markers,
         "Passed through": passed,
         "Gaps that remain": left,
-        "No donor, so filled with the median or mode": counted("n_fallback"),
+        "No donor, so filled with the median or mode": [] if rough else counted("n_fallback"),
         "Levels that the model has not seen, kept as they are": unseen,
         # A sample nearly always misses the extremes, and that is no news.
         "Values outside the fitted range": [] if fitted else counted("n_outside"),
@@ -175,7 +174,7 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
         yield f"Fitted on a sample of {fitted:,} rows (see --max-fit-rows)."
     if summary["n_files_skipped"]:
         yield f"Kept {_count(summary['n_files_skipped'], 'file')} from an earlier run."
-    forest = f", forest {summary['forest']}" if summary["forest"] else ""
+    forest = "" if rough else f", forest {summary['forest']}"
     yield (
         f"Method {summary['method']}{forest}, seed {summary['seed']}, "
         f"on {summary['device']}, in {summary['seconds']:.1f} s."

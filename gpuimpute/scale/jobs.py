@@ -6,9 +6,11 @@ import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import psutil
 import pyarrow as pa
 
 from gpuimpute.backend import get_backend
+from gpuimpute.errors import MemoryLimitError
 from gpuimpute.scale.folders import FolderJob
 from gpuimpute.scale.streaming import (
     Filler,
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("gpuimpute")
 
+COPIES_TO_FIT = 3  # as read, encoded and filled
+
 _FRACTIONS = {"ms": ".000", "us": ".000000", "ns": ".000000000"}
 
 
@@ -47,6 +51,7 @@ def fit_source(
 ) -> Fit:
     """Fit on all of an input, or on a sample if it has more than ``imputer.max_fit_rows`` rows."""
     whole = source.n_rows <= imputer.max_fit_rows
+    check_room(source, min(source.n_rows, imputer.max_fit_rows), COPIES_TO_FIT, "--max-fit-rows")
     if whole:
         rows = source.read()
     else:
@@ -58,6 +63,16 @@ def fit_source(
         styles = zip(source.schema.names, source.styles, strict=True)
         imputer.csv_styles_ = {name: style.to_dict() for name, style in styles}
     return Fit(imputer, rows, filled)
+
+
+def check_room(source: Source, n_rows: int, n_copies: int, flag: str) -> None:
+    """Refuse, before reading them, rows of which `n_copies` cannot be held in memory."""
+    needed = 8 * n_rows * len(source.schema) * n_copies
+    if needed > (free := psutil.virtual_memory().available):
+        raise MemoryLimitError(
+            f"{n_rows:,} rows of {len(source.schema):,} columns need at least "
+            f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. Lower {flag}."
+        )
 
 
 def _fit(imputer: Any, rows: pa.Table, whole: bool, keep_model: bool) -> tuple[Any, Filled | None]:
@@ -101,26 +116,22 @@ def _write(source: Source, filler: Filler, target: Output | FolderJob, seed: int
     return target.run(seed, lambda tasks: (task.run(filler) for task in tasks))
 
 
-def describe_device(imputer: Any) -> str:
-    """The device on which the imputer fills in this process."""
-    return get_backend(imputer.device, imputer.n_jobs, imputer.memory).description
+def describe_device(options: dict[str, Any]) -> str:
+    """The device that the options of `get_backend` choose in this process."""
+    return get_backend(**options).description
 
 
-def expected_styles(imputer: Any) -> dict[str, Style]:
+def expected_styles(imputer: Any) -> dict[str | int, Style]:
     """How a fitted imputer needs the columns of a CSV file to be read, and its fills spelled.
 
     They come from the model, not from the file, so that a row's fill does not depend on its batch.
     """
     stored = getattr(imputer, "csv_styles_", None) or {}
-    styles = {}
-    for column in imputer.schema_.columns:
+    styles: dict[str | int, Style] = {}
+    for column in imputer.schema_.modelled:
         name = str(column.name)
-        if column.reason:
-            styles[name] = Style("text")
-        elif name in stored:
-            styles[name] = Style.from_dict(stored[name])
-        elif style := _style_of(column):
-            styles[name] = style
+        if style := Style.from_dict(stored[name]) if name in stored else _style_of(column):
+            styles[name if imputer.schema_.named else column.position] = style
     return styles
 
 

@@ -1,6 +1,7 @@
 """Bytes in and out of paths, fsspec URLs and standard streams; writes are all or nothing."""
 
 import gzip
+import io
 import lzma
 import os
 import posixpath
@@ -98,7 +99,8 @@ def reason(error: BaseException) -> str:
 def open_bytes(url: str) -> Iterator[IO[bytes]]:
     """Open a file for reading, decompressed as its suffix says."""
     system, path = resolve(url)
-    codec = infer_compression(path)
+    # The ".gz" in "a.parquet.gz" names the compression inside the file.
+    codec = None if suffix(path) == ".parquet" else infer_compression(path)
     with system.open(path, "rb") as raw, ExitStack() as stack:
         if codec == "zip":
             archive = stack.enter_context(zipfile.ZipFile(raw))
@@ -157,8 +159,8 @@ def atomic_write(url: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     url = os.fspath(url)
     try:
         if url == STREAM:
-            yield sys.stdout.buffer
-            sys.stdout.buffer.flush()
+            with _standard_output() as stream:
+                yield stream
         elif is_device(url):
             with open(url, "wb") as device:
                 yield device
@@ -169,6 +171,17 @@ def atomic_write(url: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         raise
     except OSError as error:
         raise GpuImputeError(f"Cannot write {url}: {reason(error)}.") from error
+
+
+@contextmanager
+def _standard_output() -> Iterator[IO[bytes]]:
+    if isinstance(sys.stdout.buffer, io.RawIOBase):
+        # Under PYTHONUNBUFFERED, as in most containers, a write may stop short without an error.
+        with open(sys.stdout.fileno(), "wb", closefd=False) as stream:
+            yield stream
+    else:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
 
 
 @contextmanager

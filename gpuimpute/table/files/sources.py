@@ -29,6 +29,9 @@ from gpuimpute.table.files.survey import ColumnSurvey
 CHUNK_BYTES = 32 * 2**20
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
+# The styles that a fitted model needs, by column name or position; None when there is no model.
+Expected = Mapping[str | int, Style] | None
+
 _FOREIGN = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
@@ -77,14 +80,12 @@ class Source(ABC):
 class CsvSource(Source):
     """A CSV file. Opening it reads it through once, to type each column from all its cells."""
 
-    def __init__(
-        self, url: str, label: str, options: ReadOptions, expected: Mapping[str, Style]
-    ) -> None:
+    def __init__(self, url: str, label: str, options: ReadOptions, expected: Expected) -> None:
         self.label, self.options = label, options
         self.file = CsvFile(url, label, options)
         names = self.file.names
         locate(names, options.categorical, "--categorical")
-        patterns = [style.pattern for style in expected.values() if style.pattern]
+        patterns = [style.pattern for style in (expected or {}).values() if style.pattern]
         if patterns and not options.date_format:
             options = replace(options, date_format=patterns[0])
         surveys = [ColumnSurvey(name, position, options) for position, name in enumerate(names)]
@@ -96,7 +97,10 @@ class CsvSource(Source):
                 survey.add(block)
         if not self.n_rows:
             raise InputError(f"{label} has a header but no rows.")
-        self.styles = [survey.style(expected.get(survey.name)) for survey in surveys]
+        self.styles = []
+        for survey in surveys:
+            fitted = expected and expected.get(survey.name, expected.get(survey.position))
+            self.styles.append(survey.style(fitted or None, used=expected is None or bool(fitted)))
         self.quoted = [survey.quoted for survey in surveys]
         self.markers = sum((survey.markers for survey in surveys), Counter())
         self.schema = pa.schema(zip(names, (style.type for style in self.styles), strict=True))
@@ -250,13 +254,10 @@ def list_parquet(url: str) -> list[str]:
 def open_source(
     url: str | os.PathLike[str],
     options: ReadOptions | None = None,
-    expected: Mapping[str, Style] | None = None,
+    expected: Expected = None,
 ) -> Iterator[Source]:
-    """Open a CSV or Parquet file, a folder of Parquet files, or ``-`` for standard input.
-
-    `expected` gives, by column name, the types that a fitted model needs from a CSV file.
-    """
-    url, options, expected = os.fspath(url), options or ReadOptions(), expected or {}
+    """Open a CSV or Parquet file, a folder of Parquet files, or ``-`` for standard input."""
+    url, options = os.fspath(url), options or ReadOptions()
     if not access.is_device(url):
         yield _open_stored(url, url, options, expected)
         return
@@ -275,9 +276,7 @@ def open_source(
         yield _open_stored(copy, label, options, expected)
 
 
-def _open_stored(
-    url: str, label: str, options: ReadOptions, expected: Mapping[str, Style]
-) -> Source:
+def _open_stored(url: str, label: str, options: ReadOptions, expected: Expected) -> Source:
     system, path = access.resolve(url)
     source: Source
     try:

@@ -157,8 +157,12 @@ class ColumnSurvey:
         wanted = Style("time", example=self._time).type
         return _castable(texts, fits, wanted)
 
-    def style(self, expected: Style | None = None) -> Style:
-        """Choose the column's style. `expected` is what a fitted model saw in this column."""
+    def style(self, expected: Style | None = None, used: bool = True) -> Style:
+        """Choose the column's style.
+
+        `expected` is what a fitted model saw in this column. One that is not `used` only passes
+        through, so nothing in it is a mistake.
+        """
         if expected is not None and expected.kind != "empty":
             return self._conform(expected)
         n = self.n_observed
@@ -174,7 +178,7 @@ class ColumnSurvey:
             return Style("boolean", example=self._true)
         if self._counts["time"] == n:
             return Style("time", example=self._time)
-        if self.name not in self.options.categorical:
+        if used and self.name not in self.options.categorical:
             self._object_to_text()
         return Style("text")
 
