@@ -12,7 +12,10 @@ from gpuimpute.imputation.held_out import N_FOLDS, Trial
 from gpuimpute.imputation.work import Work
 
 # A column's few hidden cells are noisy, so its weights lean on all columns' as on this many cells.
-_POOLED_CELLS = 60
+_POOLED_CELLS = 150
+# On a small table even those are few, so all weights lean on these usual ones as well.
+_USUAL_WEIGHTS = {"columnwise": 0.55, "helper": 0.25, "proximity": 0.2, "mean": 0.0}
+_USUAL_CELLS = 10
 _GROSS_MISS = 5.0  # in typical errors: one outlier must not set the weights
 _CLEAR_WIN = 1.5  # standard errors by which another source must beat the first, for a category
 
@@ -44,6 +47,19 @@ def _best_on_simplex(products: np.ndarray) -> np.ndarray:
     return best
 
 
+def _departures(sources: tuple[str, ...], pooled: np.ndarray) -> np.ndarray:
+    """Return matrices D such that w' D w is the squared distance of w from the usual weights.
+
+    Where those hardly beat the mean over the whole table, the mean takes their place.
+    """
+    usual = np.array([_USUAL_WEIGHTS[source] for source in sources])
+    usual, mean = usual / usual.sum(), np.eye(len(sources))[sources.index("mean")]
+    skill = 1 - usual @ pooled @ usual / np.maximum(mean @ pooled @ mean, 1e-300)
+    trust = np.clip(10 * skill, 0, 1)[..., None]
+    departure = np.eye(len(sources)) - (trust * usual + (1 - trust) * mean)[..., None]
+    return departure.swapaxes(-1, -2) @ departure
+
+
 def _fit_weights(trial: Trial, sources: tuple[str, ...], fills: np.ndarray) -> np.ndarray:
     """Return (N_FOLDS + 1, p, sources) weights: without each fold in turn, then from all cells."""
     n_levels = trial.work.layout.n_levels
@@ -64,7 +80,8 @@ def _fit_weights(trial: Trial, sources: tuple[str, ...], fills: np.ndarray) -> n
     traces = np.trace(products, axis1=2, axis2=3)[..., None, None]
     pooled = (products / np.maximum(traces, 1e-300)).sum(axis=1, keepdims=True)
     pooled /= np.maximum(pooled[..., :1, :1], 1e-300)
-    evidence = (products + _POOLED_CELLS * pooled).reshape(-1, len(sources), len(sources))
+    evidence = products + _POOLED_CELLS * pooled + _USUAL_CELLS * _departures(sources, pooled)
+    evidence = evidence.reshape(-1, len(sources), len(sources))
     weights = _best_on_simplex(evidence).reshape(products.shape[:3])
 
     leads = sums(wins) - _CLEAR_WIN * np.sqrt(sums(wins**2))
@@ -88,5 +105,6 @@ def fit_blend(trial: Trial, sources: tuple[str, ...]) -> tuple[Blend, np.ndarray
 
 def describe_blend(sources: tuple[str, ...], weights: np.ndarray, is_category: bool) -> str:
     """Name the sources that carry a tenth or more of one column, largest first."""
-    names = ["rough" if is_category and source == "mean" else source for source in sources]
+    shown = {"helper": "linear", "mean": "mode" if is_category else "mean"}
+    names = [shown.get(source, source) for source in sources]
     return " + ".join(names[i] for i in np.argsort(-weights, kind="stable") if weights[i] >= 0.1)

@@ -16,6 +16,7 @@ EVEN_BINS = 0.5  # squared error is made in the tails, which bins of equal count
 _CHECKED_ROWS = 1000  # whose out-of-bag predictions are scored
 _ROWS_IN_A_PASS = 2**25  # drawn by all trees together: it bounds the time and the model's size
 _BAG = 0.7
+_GOOD_HELPER = 0.7  # the share of a column's variance that it explains
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,11 @@ class ColumnGrower:
         self.explained = np.zeros(len(n_levels))
         if "helper" in work.estimates:
             self.n_levels = np.concatenate([n_levels, np.zeros_like(n_levels)])
-            self.predictors = np.column_stack(
-                [len(n_levels) + np.arange(len(n_levels)), predictors]
-            )
             self.explained = self._explained_by_helper()
+            # A weak helper has partly memorised the fitted rows, and would crowd out better splits.
+            offered = (self.explained > _GOOD_HELPER) | (n_levels > 0)
+            helpers = np.where(offered, len(n_levels) + np.arange(len(n_levels)), -1)
+            self.predictors = -np.sort(-np.column_stack([helpers, predictors]), axis=1)
         self.binning = fit_binning(backend, _features(work), self.n_levels, EVEN_BINS)
 
     def _explained_by_helper(self) -> np.ndarray:
@@ -126,18 +128,18 @@ class ColumnGrower:
         work, backend = self.work, self.work.backend
         n_classes, explained = self.n_levels[columns], self.explained[columns]
         chosen, bins = backend.to_device(columns), _bin(work, self.binning)
-        targets, slopes = work.values[:, chosen], np.where(explained > 0.5, explained, 0.0)
+        targets, slopes = work.values[:, chosen], np.where(explained > _GOOD_HELPER, explained, 0.0)
         if n_classes.any():
-            targets, share, min_split = class_codes(backend, targets.T), 0.3, np.array(10)
+            targets, share, min_split = class_codes(backend, targets.T), 0.3, 10
         else:
-            # Where the helper is good the trees learn what it misses; where it is poor the column
-            # is noisy, and larger leaves average the noise away.
+            # The trees learn what the helper misses, halved to stay within [-1, 1].
             missed = targets - _helper(work)[:, chosen] * backend.to_device(slopes)
-            targets, share = fixed_point(backend, missed.T / 2), 0.5
-            min_split = np.rint(5 + 15 * (1 - explained) ** 2)
+            targets, share, min_split = fixed_point(backend, missed.T / 2), 0.7, 5
         n_predictors = (self.predictors[columns] >= 0).sum(axis=1)
-        if self.splitter == "best":
-            share, min_split = (n_predictors**-0.5 if n_classes.any() else 1 / 3), np.array(2)
+        max_features = np.ceil(share * n_predictors)
+        if self.splitter == "best":  # Breiman's settings
+            max_features = np.sqrt(n_predictors) if n_classes.any() else n_predictors / 3
+            min_split = 2 if n_classes.any() else 6
         most_rows = max(_ROWS_IN_A_PASS / (n_trees * len(self.predictors)), 100)
         batch = make_batch(
             backend,
@@ -148,9 +150,8 @@ class ColumnGrower:
             columns=self.predictors[columns],
             seeds=spawn_seeds(self.seed, len(self.predictors), COLUMN_FORESTS, number)[columns],
             n_trees=n_trees,
-            max_features=np.ceil(share * n_predictors),
+            max_features=max_features,
             bag=np.minimum(_BAG, most_rows / np.maximum(self.n_observed[columns], 1)),
-            min_leaf=1 if n_classes.any() else 2,
             min_split=min_split,
             splitter=self.splitter,
         )
@@ -190,7 +191,9 @@ class ColumnGrower:
             np.add.at(priors, (forests, hits[1]), 1.0)
             priors /= np.maximum(priors.sum(axis=1, keepdims=True), 1)
             leads = answers - priors[forests]
-            gain = by_forest(leads[hits] - _row_sums(leads * priors[forests]))
+            gains = leads[hits] - _row_sums(leads * priors[forests])
+            # Less a standard error, so that a column of noise falls back to its mode.
+            gain = by_forest(gains) - np.sqrt(by_forest(gains**2))
             slopes = np.clip(gain / np.maximum(by_forest(_row_sums(leads**2)), 1e-300), 0, 1)
             answers[hits] -= 1
             losses = by_forest(_row_sums(answers**2))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from gpuimpute.backend.cpu import CpuBackend
 from gpuimpute.backend.types import MIXTURE_COLUMNS, Array, Mixture
 from gpuimpute.imputation.work import HELPER, Work, move, sample_to_host
 from gpuimpute.models.forest import spawn_seeds
@@ -106,6 +107,7 @@ def _score_levels(codes: np.ndarray, n_levels: int, others: np.ndarray) -> np.nd
 def fit_helper(work: Work, informing: np.ndarray, seed: int) -> Helper:
     """Fit the helper on the columns in (p,) bool `informing`. Others are expected at their mean."""
     backend, n_levels = work.backend, work.layout.n_levels
+    host = backend if isinstance(backend, CpuBackend) else CpuBackend()
     rng = np.random.default_rng(spawn_seeds(seed, 1, HELPER))
     most = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(n_levels)))
     # One thread, because a sum that BLAS splits among threads depends on their number.
@@ -127,7 +129,7 @@ def fit_helper(work: Work, informing: np.ndarray, seed: int) -> Helper:
                     sample[observed, column].astype(int)
                 ]
             own = np.ascontiguousarray(scores[:, columns])
-            groups.append(Group(columns, fit_mixture(own, is_category[columns], rng)))
+            groups.append(Group(columns, fit_mixture(host, own, is_category[columns], rng)))
         stage = Helper(centres, scales, np.concatenate(level_scores), tuple(groups))
         stage = move(stage, backend.to_device)
     stage.run(work)

@@ -8,11 +8,12 @@ import numpy as np
 
 from gpuimpute.backend.cpu import CpuBackend
 from gpuimpute.backend.cpu.lanes import LANES
-from gpuimpute.backend.cpu.mixture import Components, make_scratch, sum_moments
+from gpuimpute.backend.cpu.mixture import Components, Scratch, make_scratch, sum_moments
 from gpuimpute.backend.types import NO_COMPONENT, Mixture
 
 MAX_COMPONENTS = 32
 _ROWS_A_COLUMN = 6  # rows that a component needs for each of its columns
+_PARTS, _PART_ROWS = 16, 256
 _RIDGE = 1e-3
 # A category is a few points on its scale. Without this floor, components would each take one.
 _CATEGORY_VARIANCE = 0.3
@@ -52,15 +53,28 @@ class _Prior:
     floor: np.ndarray
 
 
-def _improve(estimate: _Estimate, scores: np.ndarray, prior: _Prior, n_steps: int) -> _Estimate:
+def _moments(host: CpuBackend, mixture: Mixture, scores: np.ndarray) -> list[np.ndarray]:
+    """The sums of `sum_moments`, over fixed parts of the rows so that threads cannot alter them."""
+    components = Components(mixture.means, mixture.precisions, mixture.log_weights)
+    parts = np.array_split(scores, min(_PARTS, -(-len(scores) // _PART_ROWS)))
+    like = (mixture.log_weights, mixture.means, mixture.precisions)
+    sums = [np.zeros((len(parts), *array.shape)) for array in like]
+
+    def add(first: int, last: int, scratch: Scratch) -> None:
+        for part in range(first, last):
+            sum_moments(components, parts[part], *(total[part] for total in sums), scratch)
+
+    cost = len(parts[0]) * mixture.precisions.size // 4
+    host.threads.run(add, len(parts), cost, scratch=lambda: (make_scratch(mixture),))
+    return [np.concatenate(np.moveaxis(total.sum(axis=0), -1, 1)) for total in sums]
+
+
+def _improve(
+    host: CpuBackend, estimate: _Estimate, scores: np.ndarray, prior: _Prior, n_steps: int
+) -> _Estimate:
     for _ in range(n_steps):
-        mixture = estimate.packed()
-        components = Components(mixture.means, mixture.precisions, mixture.log_weights)
-        sums = [np.zeros_like(like) for like in (components[2], *components[:2])]
-        sum_moments(components, scores, *sums, make_scratch(mixture))
-        counts, firsts, lower = (
-            np.concatenate(np.moveaxis(part, -1, 1))[: len(estimate.shares)] for part in sums
-        )
+        sums = _moments(host, estimate.packed(), scores)
+        counts, firsts, lower = (total[: len(estimate.shares)] for total in sums)
         counts = counts + 1e-3
         moves = firsts / counts[:, None]
         scatter = lower + np.tril(lower, -1).transpose(0, 2, 1) - moves[..., None] * firsts[:, None]
@@ -83,14 +97,16 @@ def _cluster(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> n
     return centres
 
 
-def _error(estimate: _Estimate, scores: np.ndarray) -> float:
+def _error(host: CpuBackend, estimate: _Estimate, scores: np.ndarray) -> float:
     """The mean over columns of the log squared error, with gross misses counted as 3 deviations."""
-    misses = np.minimum((CpuBackend(1).expect(estimate.packed(), scores) - scores) ** 2, 9)
+    misses = np.minimum((host.expect(estimate.packed(), scores) - scores) ** 2, 9)
     counts = np.maximum((~np.isnan(scores)).sum(axis=0), 1)
     return float(np.log(np.nansum(misses, axis=0) / counts + 0.01).mean())
 
 
-def fit_mixture(scores: np.ndarray, is_category: np.ndarray, rng: np.random.Generator) -> Mixture:
+def fit_mixture(
+    host: CpuBackend, scores: np.ndarray, is_category: np.ndarray, rng: np.random.Generator
+) -> Mixture:
     """Fit (n, d) standardised `scores`, whose rows are in random order and whose gaps are NaN.
 
     One component is fitted, then as many as the rows support. The larger model is kept only if it
@@ -102,20 +118,22 @@ def fit_mixture(scores: np.ndarray, is_category: np.ndarray, rng: np.random.Gene
     start = points.T @ points / len(seen)
     np.fill_diagonal(start, np.maximum(start.diagonal(), 1) + 0.05)
     weak = _Prior(np.eye(d), 1.0, _RIDGE * np.eye(d))
-    single = _improve(_Estimate(np.ones(1), np.zeros((1, d)), start[None]), seen, weak, 4)
+    single = _Estimate(np.ones(1), np.zeros((1, d)), start[None])
+    # The first steps only remove the bias of starting from mean-filled rows: a few rows will do.
+    single = _improve(host, _improve(host, single, seen[: 20 * d + 500], weak, 3), seen, weak, 1)
 
     n_components = min(n_rows // (_ROWS_A_COLUMN * d), MAX_COMPONENTS)
     if n_components > 1 and d > 1:
         shared = single.covariances[0] / 2
         local = _Prior(shared, d / 2, np.diag(_RIDGE + _CATEGORY_VARIANCE * is_category))
-        points = np.where(np.isnan(seen), CpuBackend(1).expect(single.packed(), seen), seen)
+        points = np.where(np.isnan(seen), host.expect(single.packed(), seen), seen)
         # Round components at first, so that rows go to the nearest centre.
         several = _Estimate(
             np.full(n_components, 1 / n_components),
             _cluster(points.clip(-3, 3), n_components, rng),
             np.tile(0.1 * np.eye(d), (n_components, 1, 1)),
         )
-        several = _improve(_improve(several, points, local, 1), seen, local, 4)
-        if _error(several, unseen) < _error(single, unseen) - _LEAST_GAIN:
-            return _improve(several, scores, local, 2).packed()
-    return _improve(single, scores, weak, 2).packed()
+        several = _improve(host, _improve(host, several, points, local, 1), seen, local, 4)
+        if _error(host, several, unseen) < _error(host, single, unseen) - _LEAST_GAIN:
+            return _improve(host, several, scores, local, 2).packed()
+    return _improve(host, single, scores, weak, 2).packed()
