@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,9 +15,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpuimpute.backend import Backend, get_backend
 from gpuimpute.backend.types import MAX_TREES, Array
-from gpuimpute.errors import GpuImputeWarning, InputError
+from gpuimpute.errors import InputError
 from gpuimpute.imputation.footprint import check_fill, check_fit
-from gpuimpute.imputation.manners import INDICATOR, Transformer
+from gpuimpute.imputation.manners import INDICATOR, Transformer, warn_caller
 from gpuimpute.imputation.methods import Outcome
 from gpuimpute.imputation.work import Layout, Work, logger, move
 from gpuimpute.models.forest import resolve_seed
@@ -93,7 +92,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
 
     def _keep_parameters(self, given: dict[str, Any]) -> None:
         """Store a constructor's arguments unchanged, as scikit-learn asks."""
-        vars(self).update({name: value for name, value in given.items() if name != "self"})
+        self.__dict__.update({name: value for name, value in given.items() if name != "self"})
 
     def _learn(self, work: Work, keep_model: bool) -> Outcome:
         """Fill `work`, and return the stages that did it."""
@@ -272,7 +271,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         for reason, why in _LEFT_BECAUSE.items():
             names = [repr(c.name) for c in asked if c.reason == reason and gap_counts[c.position]]
             if names:
-                warnings.warn(why.format(", ".join(names)), GpuImputeWarning, stacklevel=4)
+                warn_caller(why.format(", ".join(names)))
 
     def _encode(self, table: Table, labels: Table | None, backend: Backend) -> Array:
         """The matrix; a label that is not in the table is its last column, empty if unknown."""

@@ -34,7 +34,8 @@ class Comparison:
         ``stderr`` the paired standard error of that over the repeats. ``seconds`` is the median
         time of a repeat. ``n_unfilled`` hidden cells were left empty, and scored as the rough fix.
     by_column : DataFrame
-        A row a column: its ``metric``, ``baseline_error`` and each imputer's mean error.
+        A row a column: its ``metric``, ``baseline_error`` and each imputer's mean error, in the
+        column's own units. Times are in seconds.
     scores : DataFrame
         A row for each imputer, repeat and column.
     mechanism : str
@@ -264,7 +265,7 @@ def _score(
     return {
         "column": column.name,
         "position": column.position,
-        "metric": "share wrong" if column.levels else f"RMSE {column.unit}".strip(),
+        "metric": "share wrong" if column.levels else "rmse",
         "error": error(np.where(unfilled, rough, fills)),
         "baseline_error": error(rough),
         "n_hidden": len(truth),

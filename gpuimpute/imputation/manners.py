@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from importlib import import_module
 from typing import Any, Self
 
@@ -10,11 +12,19 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from gpuimpute.errors import InputError
+from gpuimpute.errors import GpuImputeWarning, InputError
 from gpuimpute.table import Schema, Table, align, as_table
 
 INDICATOR = "missingindicator_"
 _OUTPUTS = ("default", "pandas", "polars")
+
+
+def warn_caller(message: str) -> None:
+    """Warn, pointing at the line that called into this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("gpuimpute."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, GpuImputeWarning, stacklevel=level)
 
 
 class Transformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]

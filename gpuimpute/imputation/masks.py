@@ -43,7 +43,7 @@ def draw_mask(
     hidden = np.zeros((n_rows, n_columns), dtype=bool)
     settled = sorted(set(range(n_columns)) - set(columns))
     for j in rng.permutation(columns):
-        keys = rng.gumbel(size=n_rows)
+        keys = np.asarray(rng.gumbel(size=n_rows))
         if mechanism == "mnar":
             keys += _log_odds(values[:, j], n_levels[j], rng)
         elif mechanism == "mar" and settled:

@@ -206,7 +206,7 @@ def _check_forest(forest: Forest, n_forests: int, n_features: int) -> None:
         if side == RIGHT:
             inner[entries] = False
         reached[first[inner] + links[inner]] = True
-        n_links += np.count_nonzero(inner)
+        n_links += int(np.count_nonzero(inner))
     # To enter a loop, a row would have to pass a node that two links lead to.
     _require(np.count_nonzero(reached) == n_links, "links: they do not form trees")
 

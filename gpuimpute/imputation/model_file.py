@@ -57,7 +57,7 @@ def read_file(path: Any) -> tuple[Any, list[np.ndarray]]:
             n_header, size = _check_start(name, start, system.size(place))
             content = np.zeros(size, np.uint8)
             content[: _START.size] = np.frombuffer(start, np.uint8)
-            file.readinto(memoryview(content[_START.size :]))
+            file.readinto(content[_START.size :].data)
     except OSError as error:
         raise InputError(f"Cannot read {name}: {reason(error)}.") from error
     body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]

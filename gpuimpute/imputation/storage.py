@@ -117,7 +117,7 @@ def _build(model: Any, arrays: list[np.ndarray]) -> Imputer:
     imputer.errors_ = _unpack_frame(model["errors"], arrays).set_axis(imputer._filled_names())
     imputer.history_ = _unpack_frame(model["history"], arrays).rename_axis("pass")
     if model["csv_styles"] is not None:
-        vars(imputer)["csv_styles_"] = dict(model["csv_styles"])
+        imputer.csv_styles_ = dict(model["csv_styles"])
     return imputer
 
 

@@ -29,7 +29,7 @@ def _read(series: Any) -> Cells:
         return Cells("category", codes, missing, series.cat.categories.to_pandas())
     if isinstance(dtype, cudf.ListDtype | cudf.StructDtype | cudf.IntervalDtype):
         return Cells("unsupported", None, missing)
-    if cudf.api.types.is_decimal_dtype(dtype):
+    if isinstance(dtype, cudf.Decimal32Dtype | cudf.Decimal64Dtype | cudf.Decimal128Dtype):
         return Cells("float", series.astype("float64").fillna(0).to_cupy(), missing)
     if dtype.kind in "fiu":
         values = series.fillna(0).astype(_numpy_dtype(series)).to_cupy()

@@ -73,7 +73,7 @@ def test_every_dtype_can_be_compared(container):
         result = gi.compare_imputers(imputers, X, n_repeats=2, rate=0.3, random_state=0)
     assert result.summary["relative_error"].between(0.9, 1.1).all()
     assert result.summary["n_unfilled"][["mean", "rough"]].sum() == 0
-    assert result.by_column.loc["duration", "metric"] == "RMSE s"
+    assert 1000 < result.by_column.loc["duration", "baseline_error"] < 10_000  # seconds
 
 
 def test_each_mechanism_depends_on_what_it_says():

@@ -20,8 +20,6 @@ from sklearn.utils.estimator_checks import check_estimator
 from tests.imputation.imputers import every_forest, every_imputer
 from tests.table.tables import CONTAINERS, cells
 
-EXCEPTIONS = {}
-
 
 @pytest.fixture(scope="module")
 def penguins(request):
@@ -35,7 +33,7 @@ def penguins(request):
 @every_imputer
 @pytest.mark.filterwarnings("ignore")
 def test_check_estimator(make):
-    results = check_estimator(make(), expected_failed_checks=EXCEPTIONS, on_fail=None)
+    results = check_estimator(make(), on_fail=None)
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
     assert failed == {}
     assert sum(result["status"] == "passed" for result in results) > 35

@@ -7,6 +7,7 @@ import pytest
 from gpuimpute import InputError
 from gpuimpute.backend import get_backend
 from gpuimpute.table import as_label_table, as_table, encode, infer_schema, novelties, restore
+from tests.imputation.imputers import every_imputer
 
 
 def numbers(dtype, n_rows=200):
@@ -91,3 +92,16 @@ def test_a_cudf_frame_gives_what_pandas_gives(cuda, request):
     _, got_matrix, got = round_trip(as_table(cudf.from_pandas(frame)), backend)
     np.testing.assert_array_equal(got_matrix, matrix)
     pd.testing.assert_frame_equal(got.to_pandas(), filled)
+
+
+@every_imputer
+def test_every_imputer_returns_a_cupy_array(cuda, make):
+    X = numbers(np.float32, 40)
+    options = {"categorical": [1, 2], "add_indicator": True, "max_fit_rows": 30}
+    expected = make(device="cpu", **options).fit_transform(X)
+    imputer = make(**options)
+    filled = imputer.fit_transform(cuda.asarray(X))
+    assert isinstance(filled, cuda.ndarray)
+    np.testing.assert_array_equal(cuda.asnumpy(filled), expected, strict=True)
+    framed = imputer.set_output(transform="pandas").transform(cuda.asarray(X))
+    np.testing.assert_array_equal(framed, expected)
