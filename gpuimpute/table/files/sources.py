@@ -272,7 +272,7 @@ def open_source(
             else:
                 with open(url, "rb") as pipe:
                     shutil.copyfileobj(pipe, spool)
-        label = "Standard input" if url == access.STREAM else url
+        label = "standard input" if url == access.STREAM else url
         yield _open_stored(copy, label, options, expected)
 
 
