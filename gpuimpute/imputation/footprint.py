@@ -21,28 +21,28 @@ def _free(backend: Backend) -> tuple[int, str]:
     return backend.xp.cuda.Device().mem_info[0] + pooled, "GPU memory"
 
 
-def _check(backend: Backend, job: str, needed: int, way_out: str) -> None:
+def _check(backend: Backend, job: str, n_rows: int, needed: int, way_out: str) -> None:
     # Asking costs more than filling a small table does.
     if needed > 2**24:
         free, where = _free(backend)
         if needed > free:
             raise MemoryLimitError(
                 f"{job} needs about {needed / 1e9:,.2f} GB of {where}, and {free / 1e9:,.2f} GB "
-                f"is free; {way_out.format(share=free / needed)}"
+                f"is free; {way_out.format(rows=n_rows * free // needed // 2)}"
             )
 
 
 def check_fit(backend: Backend, n_rows: int, n_columns: int, n_trees: int) -> None:
     cell = FIT_BYTES_A_CELL_WITH_FORESTS if n_trees else FIT_BYTES_A_CELL
     needed = n_rows * (n_columns * cell + n_trees * FIT_BYTES_A_ROW_AND_TREE)
-    way_out = f"lower max_fit_rows to well under {{share:.1%}} of {n_rows:,}"
-    _check(backend, f"Fitting on {n_rows:,} x {n_columns:,} cells", needed, way_out)
+    way_out = "lower max_fit_rows to about {rows:,}"
+    _check(backend, f"Fitting on {n_rows:,} x {n_columns:,} cells", n_rows, needed, way_out)
 
 
 def check_fill(backend: Backend, n_rows: int, n_columns: int) -> None:
     way_out = (
-        "fit once and transform pieces of well under {share:.1%} of the rows, "
+        "fit once and transform pieces of about {rows:,} rows, "
         "or give the file to `gpuimpute impute`, which does that"
     )
     needed = n_rows * n_columns * FILL_BYTES_A_CELL
-    _check(backend, f"Filling {n_rows:,} x {n_columns:,} cells", needed, way_out)
+    _check(backend, f"Filling {n_rows:,} x {n_columns:,} cells", n_rows, needed, way_out)
