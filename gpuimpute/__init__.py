@@ -47,7 +47,8 @@ _HOMES = {
     "proximity_map": "proximity.tools",
 }
 
-__all__ = ["__version__", *_HOMES]
+# The plots need an extra, so `import *` and `help` must not load them.
+__all__ = ["__version__", *(name for name, home in _HOMES.items() if not home.startswith("report"))]
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,8 @@ MAX_PREDICTORS = 63  # with the helper, four vectors of 16
 EVEN_BINS = 0.5  # squared error is made in the tails, which bins of equal counts would blur
 _CHECKED_ROWS = 1000  # whose out-of-bag predictions are scored
 _ROWS_IN_A_PASS = 2**25  # drawn by all trees together: it bounds the time and the model's size
+_CHECKED_SHARES = 2**17  # fewer rows are scored where a column has very many levels
+_ANSWER_BYTES = {"cpu": 2**23, "cuda": 2**30}  # held at once; enough to keep the device busy
 _BAG = 0.7
 _GOOD_HELPER = 0.7  # the share of a column's variance that it explains
 
@@ -38,7 +40,9 @@ class ColumnForests:
             columns = backend.to_device(np.array(self.columns))
             fills = xp.full(work.values.shape, np.nan)
             width = max(1, self.priors.shape[1])
-            step = max(1, backend.budget // (32 * width * len(columns)))
+            step = max(
+                1, min(backend.budget, _ANSWER_BYTES[backend.name]) // (32 * width * len(columns))
+            )
             for first in range(0, len(bins), step):
                 wanted = work.gaps[first : first + step][:, columns].T
                 rows, offsets = queries(backend, wanted)
@@ -174,10 +178,13 @@ class ColumnGrower:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Score out-of-bag predictions, and learn from them how far class shares can be trusted."""
         backend, truth = self.work.backend, self.truth[:, columns].T
-        forests, places = np.nonzero(~np.isnan(truth))
+        width = int(batch.n_classes.max())
+        stride = 1
+        if width > SPLIT_CLASSES:
+            stride += len(self.checked) * int(self.n_levels.max()) // _CHECKED_SHARES
+        forests, places = np.nonzero(~np.isnan(truth) & (np.arange(truth.shape[1]) % stride == 0))
         offsets = np.searchsorted(forests, np.arange(len(columns) + 1)).astype(np.int64)
         rows = backend.to_device(self.checked[places].astype(np.int32))
-        width = int(batch.n_classes.max())
         answers = backend.to_host(
             backend.predict(forest, bins, rows, offsets, max(width, 1), batch)
         )

@@ -20,13 +20,14 @@ from gpuimpute.proximity.fill import Rule
 from gpuimpute.table import as_label_table
 
 _ALL_DONORS = Recipe(Rule(n_neighbors=None, by_size=False, mean_vote=True), splitter="best")
+_EVERY_ROW: dict[str, Any] = {"max_fit_rows": None}
 
 
 class _Published(RoughImputer):
     def __init__(
         self, recipe: Recipe, n_estimators: int, max_iter: int, forest: str = "auto", **options: Any
     ) -> None:
-        super().__init__(**{"max_fit_rows": None} | options)
+        super().__init__(**_EVERY_ROW | options)
         self.recipe, self.forest = recipe, forest
         self.n_estimators = check_count("n_estimators", n_estimators)
         self.max_iter = check_count("max_iter", max_iter)
@@ -44,7 +45,7 @@ class _Published(RoughImputer):
 
 def rough_fix(X: Any, **options: Any) -> Any:
     """Fill each gap with its column's median, or its most frequent level."""
-    return RoughImputer(**{"max_fit_rows": None} | options).fit_fill(X, keep_model=False).table
+    return RoughImputer(**_EVERY_ROW | options).fit_fill(X, keep_model=False).table
 
 
 def rf_impute(X: Any, y: Any, *, n_estimators: int = 300, max_iter: int = 5, **options: Any) -> Any:

@@ -25,11 +25,11 @@ _SPARE_SLOTS = 2**17  # room for many small trees between returns to Python
 
 
 def grow(bins: np.ndarray, batch: Batch, threads: Threads) -> Forest:
-    plan = Plan(
-        **{name: getattr(batch, name) for name in Plan._fields if hasattr(batch, name)}
-        | {"content": get_args(LeafContent).index(batch.content)},
-        random=batch.splitter == "random",
-    )
+    codes = {
+        "content": get_args(LeafContent).index(batch.content),
+        "random": batch.splitter == "random",
+    }
+    plan = Plan._make((vars(batch) | codes)[name] for name in Plan._fields)
     entropies = np.empty(0, np.int64)
     if batch.criterion == "entropy":
         most_drawn = int((batch.bags < 2**32).sum(axis=1).max())

@@ -7,7 +7,7 @@ or under twice `min_leaf`, or no column has a valid split. Rows keep their order
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -172,7 +172,7 @@ def _describe(
 @inline
 def _partition(
     node: Node, column: np.ndarray, rule: int, subset: np.ndarray, work: Workspace
-) -> int:
+) -> Any:
     """Move the left child's rows to the front, with no branch on the data; count them."""
     items, targets = node.items, node.targets
     n_left, n_right = np.uint64(0), np.uint64(0)

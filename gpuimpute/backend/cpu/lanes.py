@@ -12,12 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
 _INDEX = ir.IntType(32)
+intrinsic: Any = extending.intrinsic  # its stubs do not know that callers omit the first argument
 
 
 class Lanes(types.Type):
@@ -100,7 +101,8 @@ _define(operator.gt, _comparison(">"), types.boolean)
 _define(operator.ge, _comparison(">="), types.boolean)
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, vector: Any) -> Any:
+def _address(context: Any, builder: Any, kind: Any, values: Any, vector: Any) -> Any:
+    array, start = values[:2]
     data = context.make_array(kind)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
 
@@ -111,7 +113,7 @@ def load(typing: Any, array: Any, start: Any) -> Any:
     lanes = Lanes(array.dtype)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _address(context, builder, array, *values, context.get_value_type(lanes))
+        address = _address(context, builder, array, values, context.get_value_type(lanes))
         return builder.load(address, align=1)
 
     return lanes(array, types.intp), emit
@@ -120,7 +122,7 @@ def load(typing: Any, array: Any, start: Any) -> Any:
 @intrinsic
 def store(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _address(context, builder, array, values[0], values[1], values[2].type)
+        address = _address(context, builder, array, values, values[2].type)
         builder.store(values[2], address, align=1)
         return context.get_dummy_value()
 
@@ -218,7 +220,7 @@ def nonzero_bits(typing: Any, flags: Any, start: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), 64)
-        loaded = builder.load(_address(context, builder, flags, *values, vector), align=1)
+        loaded = builder.load(_address(context, builder, flags, values, vector), align=1)
         nonzero = builder.icmp_unsigned("!=", loaded, ir.Constant(vector, None))
         return builder.bitcast(nonzero, ir.IntType(64))
 

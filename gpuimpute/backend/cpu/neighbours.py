@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -101,7 +101,7 @@ def _pop(heap: np.ndarray, size: int) -> tuple[int, int]:
 
 
 @inline
-def _gather(leaves: np.ndarray, index: Index, scratch: Scratch) -> int:
+def _gather(leaves: np.ndarray, index: Index, scratch: Scratch) -> Any:
     """Make a heap of one query's leaf-mates in `scratch.keys`; return their number."""
     weights, keys, spans = scratch
     # A loop of its own, so that these cache misses overlap.

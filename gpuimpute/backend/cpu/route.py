@@ -40,7 +40,7 @@ def make_trees(forest: Forest, batch: Batch | None) -> Trees:
         )
     else:
         bags = (batch.seeds, batch.bags, batch.weights, batch.weights_of)
-    return Trees(*(getattr(forest, name) for name in Trees._fields[: -len(bags)]), *bags)
+    return Trees._make([*(getattr(forest, name) for name in Trees._fields[: -len(bags)]), *bags])
 
 
 @kernel
@@ -93,15 +93,15 @@ def _descend(
     while n_active:
         n_still = np.uint64(0)
         for j in range(n_active):
-            i, slot = np.uint32(active[j]), np.uint32(active[j] >> 32)
-            value = np.int64(bins[np.uint32(rows[i]), np.uint32(nodes[slot, COLUMN])])
+            place, slot = np.uint32(active[j]), np.uint32(active[j] >> 32)
+            value = np.int64(bins[np.uint32(rows[place]), np.uint32(nodes[slot, COLUMN])])
             rule = np.int64(nodes[slot, RULE])
             if len(subsets) and rule == SUBSET_RULE:
                 left = in_subset(subsets[slot], value)
             else:
                 left = goes_left(rule, value)
             link = np.int64(nodes[slot, LEFT + (not left)])
-            leaves[i], active[n_still] = ~link, link << 32 | np.int64(i)
+            leaves[place], active[n_still] = ~link, link << 32 | np.int64(place)
             n_still += np.uint64(link >= 0)
         n_active = n_still
 

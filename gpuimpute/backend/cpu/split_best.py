@@ -184,7 +184,7 @@ def split_best(
                 best_rule = SUBSET_RULE
                 _write_subset(order, count, 2 * on_left >= node.weight, subset)
             else:
-                best_rule = (np.int64(order[count - 1]) + np.int64(order[count]) - 1) >> 1 | 1 << 8
+                best_rule = (order[count - 1] + (order[count] - 1)) >> 1 | 1 << 8
     for i in range(n_picked):
         histogram.picked[histogram.picks[i]] = 0
     return best_place, best_rule

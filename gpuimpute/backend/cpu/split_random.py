@@ -123,7 +123,7 @@ def split_random(
         scores = where(valid, scores, NO_SPLIT)
 
         score = greatest(scores)
-        winner = np.int64(least(where(scores == score, tickets << 4 | lane_numbers(), 1 << 20)))
+        winner = int(least(where(scores == score, tickets << 4 | lane_numbers(), 1 << 20)))
         ticket, number = winner >> 4, winner & 15
         if score > best_score or (score == best_score and ticket < best_ticket):
             best_score, best_ticket, best_place = score, ticket, block + number
