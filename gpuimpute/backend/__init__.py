@@ -7,22 +7,10 @@ import warnings
 from numbers import Integral
 
 from gpuimpute.backend.base import Backend, record_stages
+from gpuimpute.backend.memory import free_host_memory, parse_memory
 from gpuimpute.errors import DeviceError, GpuImputeWarning, InputError
 
-__all__ = ["Backend", "get_backend", "parse_memory", "record_stages"]
-
-_MEMORY = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
-
-
-def parse_memory(memory: int | str) -> int:
-    """Return the bytes in a number, or in a text such as "500MB" or "2GiB"."""
-    match = _MEMORY.fullmatch(str(memory).strip())
-    if match is not None:
-        number, prefix, binary = match.groups()
-        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        if size := int(float(number) * (1024 if binary else 1000) ** power):
-            return size
-    raise InputError(f"memory={memory!r} is not a size; write it as 500MB, 2GB or in bytes")
+__all__ = ["Backend", "free_host_memory", "get_backend", "parse_memory", "record_stages"]
 
 
 def get_backend(

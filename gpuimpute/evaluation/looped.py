@@ -83,7 +83,7 @@ class LoopedFits:
             y: Any = self.labels.values[rows]
             if self.labels.classes is not None:
                 y = pd.Series(pd.Categorical.from_codes(y, pd.Index(self.labels.classes)))
-            return step.fit_transform(X, y, groups=rows)
+            return step.fit_transform(X, y, row_ids=rows)
         known = training.where(self.labels.labelled[rows])
         if any(map(_is_imputer, parts(step))):
             # An imputer inside another step cannot be told which rows are copies, so gets none.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuimpute.errors import InputError
-from gpuimpute.models.base import check_whole
+from gpuimpute.parameters import check_count
 
 METHODS = ("holdout", "subsampling", "kfold", "loo", "bootstrap632", "bootstrap632+")
 MAX_RESAMPLES = 1_000_000
@@ -140,7 +140,7 @@ def draw_plan(
     """Check the settings and make the plan. `classes` and `groups` are (n,) codes, or None."""
     if method not in METHODS:
         raise InputError(f"method={method!r} is not known; choose from {', '.join(METHODS)}")
-    check_whole("n_repeats", n_repeats, 1)
+    check_count("n_repeats", n_repeats, 1)
     stratified = _is_stratified(stratify, method, classes is not None)
     unit_of_row, strata = _units(labelled, classes if stratified else None, groups)
     n_units = len(strata)
@@ -150,14 +150,14 @@ def draw_plan(
     kind = ("stratified " if stratified else "") + ("" if groups is None else "grouped ")
 
     if method == "kfold":
-        check_whole("n_splits", n_splits, 2)
+        check_count("n_splits", n_splits, 2)
         if n_splits > n_units:
             raise InputError(f"n_splits={n_splits} is more than the {units}; use fewer folds")
         size, count = n_splits, n_splits * n_repeats
         repeats = f"{n_repeats} x " if n_repeats > 1 else ""
         description = f"{repeats}{kind}{n_splits}-fold cross-validation"
     elif method in ("holdout", "subsampling"):
-        check_whole("n_resamples", n_resamples, 1)
+        check_count("n_resamples", n_resamples, 1)
         size = _holdout_size(test_size, n_units, units)
         count = n_resamples if method == "subsampling" and n_repeats == 1 else n_repeats
         description = f"{count:,} {kind}holdouts" if count > 1 else f"a {kind}holdout"
@@ -169,7 +169,7 @@ def draw_plan(
         size, count = 1, n_units
         description = "leave-one-out" if groups is None else "leave-one-group-out"
     else:
-        check_whole("n_resamples", n_resamples, 1)
+        check_count("n_resamples", n_resamples, 1)
         size, count = n_units, n_resamples
         description = f"the {kind}.{method.removeprefix('bootstrap')} bootstrap"
         description += f" with {count:,} resamples"

@@ -12,8 +12,8 @@ from gpuimpute.imputation.imputers import (
     ColumnwiseImputer,
     ProximityImputer,
     RoughImputer,
-    check_choice,
 )
+from gpuimpute.parameters import check_choice
 
 METHODS: dict[str, type[Imputer]] = {
     "auto": AutoImputer,

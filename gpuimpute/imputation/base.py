@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -19,8 +15,9 @@ from gpuimpute.errors import InputError
 from gpuimpute.imputation.footprint import check_fill, check_fit
 from gpuimpute.imputation.manners import INDICATOR, Transformer, warn_caller
 from gpuimpute.imputation.methods import Outcome
-from gpuimpute.imputation.work import Layout, Work, logger, move
+from gpuimpute.imputation.work import Layout, Work, move, show_progress
 from gpuimpute.models.forest import resolve_seed
+from gpuimpute.parameters import check_count
 from gpuimpute.table import (
     MAX_COLUMNS,
     MAX_FIT_ROWS,
@@ -56,26 +53,6 @@ class Filled:
     n_left: int  # gaps that remain, in any column
 
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise InputError(f"{name}={value!r} must be a whole number, at least {least}")
-    return int(value)
-
-
-@contextmanager
-def _progress(verbose: bool) -> Iterator[None]:
-    handler, level = logging.StreamHandler(), logger.level
-    if verbose:
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        if verbose:
-            logger.removeHandler(handler)
-            logger.setLevel(level)
-
-
 class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """The shell of an imputer. A subclass supplies its parameters and `_learn`."""
 
@@ -101,17 +78,17 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
     def _backend(self) -> Backend:
         return get_backend(self.device, self.n_jobs, self.memory)
 
-    def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, row_ids: Any = None) -> Self:
         """Learn to fill tables like `X`. `y` is ignored unless ``supervised=True``.
 
-        Rows with equal `groups` are copies of one row, of which only the first is learned from.
+        Rows with equal `row_ids` are copies of one row, of which only the first is learned from.
         """
-        self._fit(as_table(X), y, groups, keep_model=True)
+        self._fit(as_table(X), y, row_ids, keep_model=True)
         return self
 
-    def fit_transform(self, X: Any, y: Any = None, groups: Any = None) -> Any:
+    def fit_transform(self, X: Any, y: Any = None, row_ids: Any = None) -> Any:
         table = as_table(X)
-        return self._as_output(table, self.fit_fill(table, y, groups).table)
+        return self._as_output(table, self.fit_fill(table, y, row_ids).table)
 
     def transform(self, X: Any) -> Any:
         """Fill `X` from the fitted state alone."""
@@ -123,11 +100,11 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         return self._as_output(table, filled.table)
 
     def fit_fill(
-        self, X: Any, y: Any = None, groups: Any = None, keep_model: bool = True
+        self, X: Any, y: Any = None, row_ids: Any = None, keep_model: bool = True
     ) -> Filled:
         """`fit_transform` with counts. ``keep_model=False`` is faster but rules out `transform`."""
         table = as_table(X)
-        work = self._fit(table, y, groups, keep_model, will_fill=True)
+        work = self._fit(table, y, row_ids, keep_model, will_fill=True)
         if work is None:
             return self._fill(table, self._labels(table, y))
         return self._result(table, work.backend, *work.finish())
@@ -160,17 +137,17 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         return labels
 
     def _fit(
-        self, table: Table, y: Any, groups: Any, keep_model: bool, will_fill: bool = False
+        self, table: Table, y: Any, row_ids: Any, keep_model: bool, will_fill: bool = False
     ) -> Work | None:
         """Fit; return the filled rows, unless only some of the rows were learned from."""
         # A fit that fails must not leave old stages beside a new schema.
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
         backend, labels = self._backend(), self._labels(table, y)
-        self._check_size(table, groups, backend, will_fill or labels is not None)
+        self._check_size(table, row_ids, backend, will_fill or labels is not None)
         self.seed_, self.device_ = resolve_seed(self.random_state), backend.description
         self.forest_ = "native"
-        rows = self._rows_to_fit(table, groups)
+        rows = self._rows_to_fit(table, row_ids)
         sample = table if rows is None else table.take(rows)
         sample_labels = labels if rows is None or labels is None else labels.take(rows)
         self._describe(sample, sample_labels)
@@ -180,7 +157,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
 
         work = Work(backend, self.layout_, self._encode(sample, sample_labels, backend))
         keep_model = keep_model or rows is not None
-        with _progress(self.verbose):
+        with show_progress(self.verbose):
             if len(self.layout_.n_levels):
                 outcome = self._learn(work, keep_model)
             else:
@@ -195,12 +172,12 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
             self._fill(table, labels)
         return work if rows is None else None
 
-    def _check_size(self, table: Table, groups: Any, backend: Backend, will_fill: bool) -> None:
+    def _check_size(self, table: Table, row_ids: Any, backend: Backend, will_fill: bool) -> None:
         """Refuse, from the table's shape alone, what is past a limit or cannot fit in memory."""
         n_rows, n_columns = table.n_rows, table.n_columns
         check_limit(n_columns, MAX_COLUMNS, "the table has {} columns", "pass fewer at a time")
-        if groups is not None and len(groups) != n_rows:
-            raise InputError(f"groups has {len(groups):,} rows, but X has {n_rows:,}")
+        if row_ids is not None and len(row_ids) != n_rows:
+            raise InputError(f"row_ids has {len(row_ids):,} rows, but X has {n_rows:,}")
         if self.max_fit_rows is not None:
             n_rows = min(n_rows, check_count("max_fit_rows", self.max_fit_rows))
         check_limit(n_rows, MAX_FIT_ROWS, "there are {} rows to fit on", "set max_fit_rows")
@@ -211,12 +188,12 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         if will_fill:
             check_fill(backend, table.n_rows, n_columns)
 
-    def _rows_to_fit(self, table: Table, groups: Any) -> np.ndarray | None:
+    def _rows_to_fit(self, table: Table, row_ids: Any) -> np.ndarray | None:
         rows = np.arange(table.n_rows)
-        if groups is not None:
-            rows = np.sort(np.unique(np.asarray(groups), return_index=True)[1])
+        if row_ids is not None:
+            rows = np.sort(np.unique(np.asarray(row_ids), return_index=True)[1])
         if self.max_fit_rows is not None and len(rows) > self.max_fit_rows:
-            distinct = table if groups is None else table.take(rows)
+            distinct = table if row_ids is None else table.take(rows)
             declared = self._locate(table, "categorical")
             rows = rows[sample_rows(distinct, self.max_fit_rows, self.seed_, declared)]
         return None if len(rows) == table.n_rows else rows

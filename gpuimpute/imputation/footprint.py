@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import psutil
-
 from gpuimpute.backend import Backend
+from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.errors import MemoryLimitError
 
 # Traced peaks, rounded down: a job that would fit must not be refused.
@@ -16,7 +15,7 @@ FILL_BYTES_A_CELL = 17  # the matrix, the fallback flags and the filled copy
 
 def _free(backend: Backend) -> tuple[int, str]:
     if backend.name == "cpu":
-        return psutil.virtual_memory().available, "memory"
+        return free_host_memory(), "memory"
     pooled = backend.xp.get_default_memory_pool().free_bytes()
     return backend.xp.cuda.Device().mem_info[0] + pooled, "GPU memory"
 

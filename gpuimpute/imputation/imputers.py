@@ -26,19 +26,14 @@ from typing import Any
 
 from gpuimpute.backend import Backend
 from gpuimpute.errors import DeviceError, InputError
-from gpuimpute.imputation.base import Imputer, check_count
+from gpuimpute.imputation.base import Imputer
 from gpuimpute.imputation.methods import Outcome, blended_method, proximity_method, rough_method
 from gpuimpute.imputation.proximity_passes import Recipe
 from gpuimpute.imputation.work import Work
+from gpuimpute.parameters import check_choice, check_count
 from gpuimpute.proximity.fill import Rule
 
 DEFAULT_FIT_ROWS = 200_000
-
-
-def check_choice(name: str, value: Any, *choices: Any) -> Any:
-    if value not in choices:
-        raise InputError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}")
-    return value
 
 
 def uses_cuml(forest: str, backend: Backend, lacking: str | None, preferred: bool) -> bool:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from gpuimpute.backend import get_backend
-from gpuimpute.imputation.base import _progress, check_count
 from gpuimpute.imputation.draws import DrawPlan, draw_tables
 from gpuimpute.imputation.imputers import RoughImputer
+from gpuimpute.imputation.work import show_progress
+from gpuimpute.parameters import check_count
 from gpuimpute.table import Table, as_table, encode, restore
 
 ROLES = ("target", "categorical", "columns", "predictors")
@@ -60,7 +61,7 @@ def multiple_impute(
     if not with_gaps:
         return [restore(table, schema, values, backend, []) for _ in range(m)]
     plan = DrawPlan(layout.n_levels, with_gaps, layout.predictors, m, n_trees, n_passes)
-    with _progress(verbose):
+    with show_progress(verbose):
         return [
             restore(table, schema, drawn, backend, survey.filled_columns_)
             for drawn in draw_tables(backend, values, plan, survey.seed_)

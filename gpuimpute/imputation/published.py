@@ -11,11 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 from gpuimpute.errors import InputError
-from gpuimpute.imputation.base import check_count
-from gpuimpute.imputation.imputers import RoughImputer, check_choice, uses_cuml
+from gpuimpute.imputation.imputers import RoughImputer, uses_cuml
 from gpuimpute.imputation.methods import Outcome, published_method
 from gpuimpute.imputation.proximity_passes import Recipe
 from gpuimpute.imputation.work import Work
+from gpuimpute.parameters import check_choice, check_count
 from gpuimpute.proximity.fill import Rule
 from gpuimpute.table import as_label_table
 

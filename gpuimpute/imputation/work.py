@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -80,6 +81,21 @@ class Stage(Protocol):
     """A frozen dataclass whose arrays all live on one device; host settings are tuples."""
 
     def run(self, work: Work) -> None: ...
+
+
+@contextmanager
+def show_progress(verbose: bool) -> Iterator[None]:
+    """If `verbose`, print the log's progress lines during the block."""
+    handler, level = logging.StreamHandler(), logger.level
+    if verbose:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        if verbose:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
 
 
 def move(item: T, to: Callable[[Array], Array]) -> T:

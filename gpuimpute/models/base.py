@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -169,21 +169,6 @@ class Regressor(RegressorMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The R2 of the predictions."""
         return super().score(X, to_host(y), to_host(sample_weight))
-
-
-def check_whole(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name}={value!r} must be a whole number of at least {least}")
-
-
-def check_range(name: str, value: Any, low: float, high: float) -> None:
-    if not isinstance(value, Real) or not low <= float(value) <= high:
-        raise InputError(f"{name}={value!r} must be a number from {low:g} to {high:g}")
-
-
-def check_choice(name: str, value: Any, *choices: Any) -> None:
-    if value not in choices:
-        raise InputError(f"{name}={value!r} must be {' or '.join(map(repr, choices))}")
 
 
 def _as_matrix_table(X: Any) -> Table:

@@ -11,8 +11,9 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from gpuimpute.backend.types import LEFT, RIGHT, Batch, Forest, Pruning
-from gpuimpute.models.base import Classifier, TrainingSet, check_choice, check_range
+from gpuimpute.models.base import Classifier, TrainingSet
 from gpuimpute.models.trees import TreeModel
+from gpuimpute.parameters import check_choice, check_range
 
 
 class DecisionTreeClassifier(Classifier, TreeModel):

@@ -9,8 +9,9 @@ from scipy.special import softmax
 
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array, ClassRuns
-from gpuimpute.models.base import BatchedModel, Classifier, TrainingSet, check_range
+from gpuimpute.models.base import BatchedModel, Classifier, TrainingSet
 from gpuimpute.models.labels import Labels
+from gpuimpute.parameters import check_range
 from gpuimpute.table import Schema
 
 # A run is summed by one GPU thread. Its length fixes the order of additions on both devices.

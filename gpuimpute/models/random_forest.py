@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import psutil
 from sklearn.metrics import r2_score
 
+from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.backend.types import Batch, Forest
 from gpuimpute.errors import GpuImputeWarning, InputError, MemoryLimitError
-from gpuimpute.models.base import Classifier, Regressor, TrainingSet, check_choice, check_whole
+from gpuimpute.models.base import Classifier, Regressor, TrainingSet
 from gpuimpute.models.trees import TreeModel, answers
+from gpuimpute.parameters import check_choice, check_count
 
 
 class _RandomForest(TreeModel):
@@ -24,7 +25,7 @@ class _RandomForest(TreeModel):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_whole("n_estimators", self.n_estimators, 1)
+        check_count("n_estimators", self.n_estimators, 1)
         check_choice("splitter", self.splitter, "best", "random")
         check_choice("bootstrap", self.bootstrap, True, False)
         check_choice("oob_score", self.oob_score, True, False)
@@ -36,7 +37,7 @@ class _RandomForest(TreeModel):
         return {"n_trees": self.n_estimators, "bag": bag, "splitter": self.splitter}
 
     def _grow(self, data: TrainingSet, batch: Batch, unit: float) -> Forest:
-        available = psutil.virtual_memory().available
+        available = free_host_memory()
         if batch.n_forests == 1 and self._bytes_per_fit(data) > available:
             # The worst case is far off for an easy problem, so one tree is grown and measured.
             pilot = super()._grow(data, replace(batch, n_trees=1), unit)

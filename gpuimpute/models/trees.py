@@ -14,10 +14,11 @@ import numpy as np
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array, Batch, Forest
 from gpuimpute.errors import InputError
-from gpuimpute.models.base import BatchedModel, TrainingSet, check_whole
+from gpuimpute.models.base import BatchedModel, TrainingSet
 from gpuimpute.models.binning import Binning, fit_binning
 from gpuimpute.models.forest import fixed_point, make_batch, resolve_seed
 from gpuimpute.models.labels import Labels
+from gpuimpute.parameters import check_count
 from gpuimpute.table import Column, Schema
 
 _Arrays = TypeVar("_Arrays", Forest, Binning)
@@ -54,9 +55,9 @@ class TreeModel(BatchedModel):
 
     def _check_settings(self) -> None:
         if self.max_depth is not None:
-            check_whole("max_depth", self.max_depth, 1)
-        check_whole("min_samples_split", self.min_samples_split, 2)
-        check_whole("min_samples_leaf", self.min_samples_leaf, 1)
+            check_count("max_depth", self.max_depth, 1)
+        check_count("min_samples_split", self.min_samples_split, 2)
+        check_count("min_samples_leaf", self.min_samples_leaf, 1)
         _count_features(self.max_features, 1)
 
     def _bin(self, backend: Backend, values: Array, schema: Schema) -> Binning:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 from scipy import sparse
 
 from gpuimpute.backend import Backend, get_backend, parse_memory
+from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError, MemoryLimitError
 from gpuimpute.models.binning import MAX_EDGES, Binning, fit_binning
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch, resolve_seed, spawn_seeds
+from gpuimpute.parameters import check_count
 from gpuimpute.table import MAX_FIT_ROWS, Table, as_label_table, as_table, encode, infer_schema
 
 LEAF_CAP = 512  # candidates taken from one leaf; it keeps duplicates from costing quadratic time
@@ -85,18 +85,11 @@ def proximity_matrix(
         return _sparse(backend, leaves, offsets, min(int(n_neighbors), table.n_rows - 1))
 
 
-def check_count(parameter: str, value: Any, least: int = 1, most: float = math.inf) -> None:
-    """Refuse anything but a whole number within the bounds."""
-    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
-        raise InputError(f"{parameter}={value!r} must be a whole number {bounds}")
-
-
 def _refuse_if_too_large(
     backend: Backend, n_rows: int, k: int | None, n_trees: int, memory: int | str | None
 ) -> None:
     check_count("the number of rows", n_rows, 2, MAX_FIT_ROWS)
-    room = min(psutil.virtual_memory().available, parse_memory(memory) if memory else math.inf)
+    room = min(free_host_memory(), parse_memory(memory) if memory else math.inf)
     if k is None:
         row_bytes, way_out = _DENSE_BYTES * n_rows, "pass n_neighbors=50 for a sparse one"
     else:

@@ -13,8 +13,8 @@ from dask.dataframe.utils import make_meta
 
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.api import make_imputer
-from gpuimpute.imputation.base import check_count
 from gpuimpute.models.forest import resolve_seed
+from gpuimpute.parameters import check_count
 from gpuimpute.scale.cluster import reissue, run_alone
 from gpuimpute.scale.streaming import take_rows
 from gpuimpute.table import as_table

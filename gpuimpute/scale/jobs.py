@@ -6,10 +6,10 @@ import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import psutil
 import pyarrow as pa
 
 from gpuimpute.backend import get_backend
+from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.errors import MemoryLimitError
 from gpuimpute.scale.folders import FolderJob
 from gpuimpute.scale.streaming import (
@@ -68,7 +68,7 @@ def fit_source(
 def check_room(source: Source, n_rows: int, n_copies: int, flag: str) -> None:
     """Refuse, before reading them, rows of which `n_copies` cannot be held in memory."""
     needed = 8 * n_rows * len(source.schema) * n_copies
-    if needed > (free := psutil.virtual_memory().available):
+    if needed > (free := free_host_memory()):
         raise MemoryLimitError(
             f"{n_rows:,} rows of {len(source.schema):,} columns need at least "
             f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. Lower {flag}."

@@ -24,13 +24,13 @@ def numbered(n=60):
 
 @pytest.fixture
 def spy():
-    """An imputer, and the rows, labels and groups of each of its fits and transforms."""
+    """An imputer, and the rows, labels and row ids of each of its fits and transforms."""
     calls = []
 
     class Spy(gi.RoughImputer):
-        def fit_transform(self, X, y=None, groups=None):
-            calls.append({"fit": X[:, 0], "y": np.asarray(y, float), "groups": groups})
-            return super().fit_transform(X, y, groups=groups)
+        def fit_transform(self, X, y=None, row_ids=None):
+            calls.append({"fit": X[:, 0], "y": np.asarray(y, float), "row_ids": row_ids})
+            return super().fit_transform(X, y, row_ids=row_ids)
 
         def transform(self, X):
             calls[-1]["transform"] = X[:, 0]
@@ -66,7 +66,7 @@ def test_the_imputer_gets_unlabelled_rows_and_no_held_out_row(method, spy):
         assert fitted >= set(range(15)) and fitted | scored == set(range(60))
         assert not fitted & scored
         np.testing.assert_array_equal(call["y"], y[call["fit"].astype(int)])
-        np.testing.assert_array_equal(call["groups"], call["fit"])
+        np.testing.assert_array_equal(call["row_ids"], call["fit"])
     assert (len(set(calls[0]["fit"])) < len(calls[0]["fit"])) == (method != "kfold")
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-import psutil
 
 from gpuimpute.backend.base import Backend
 from gpuimpute.backend.cpu import bayes, builder, neighbours, prune, route
 from gpuimpute.backend.cpu import mixture as mixtures
 from gpuimpute.backend.cpu.threads import Threads
+from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Mixture, Pruning
 
 _DEFAULT_BUDGET = 2**28  # larger workspaces are no faster on a CPU
@@ -23,7 +23,7 @@ class CpuBackend(Backend):
     def __init__(self, n_jobs: int | None = None, memory: int | None = None) -> None:
         self.threads = Threads(n_jobs)
         self.description = f"CPU, {self.threads.count} thread{'s' * (self.threads.count > 1)}"
-        self.budget = min(_DEFAULT_BUDGET, (memory or psutil.virtual_memory().available) // 4)
+        self.budget = min(_DEFAULT_BUDGET, (memory or free_host_memory()) // 4)
 
     def to_device(self, array: Array) -> Array:
         # Numba compiles a kernel again for an array that is read-only.

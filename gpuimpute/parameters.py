@@ -1,0 +1,25 @@
+"""Checks of the settings that users pass. An error names the setting and its value."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from gpuimpute.errors import InputError
+
+
+def check_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise InputError(f"{name}={value!r} must be a whole number {bounds}")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, *choices: Any) -> Any:
+    if value not in choices:
+        raise InputError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def check_range(name: str, value: Any, low: float, high: float) -> None:
+    if not isinstance(value, Real) or not low <= float(value) <= high:
+        raise InputError(f"{name}={value!r} must be a number from {low:g} to {high:g}")
