@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from gpuimpute.backend.cpu.hashing import mix
 from gpuimpute.backend.cuda import neighbours
+from gpuimpute.backend.cuda.launcher import BLOCK
+from gpuimpute.backend.cuda.sources import constant
 from gpuimpute.backend.types import NO_COMPONENT, Mixture
 from gpuimpute.models.binning import fit_binning
 from tests.cuda.cases import assert_same, batch_for, binned_table, compare, moved
@@ -92,6 +95,34 @@ def test_more_donors_trees_and_columns_than_threads(cpu, gpu):
     compare(cpu, gpu, "nearest", queries, index, 5000, True)
     cells = rng.normal(size=(5000, 270)), np.zeros(270, np.int32), np.ones((3, 270), bool)
     compare(cpu, gpu, "fill_nearest", queries, index, 20, True, *cells)
+
+
+@pytest.mark.parametrize("k", [20, 100, 400])
+@pytest.mark.parametrize("gap_share", [0.2, 0.97])
+def test_closest_of_many_donors(cpu, gpu, k, gap_share):
+    """A few hundred suffice, or else all are sorted: for a large k, or a sparse column."""
+    rng = np.random.default_rng(0)
+    leaves, offsets = rng.integers(30, size=(25, 4000), dtype=np.int32), np.arange(26) * 30
+    index, queries = cpu.index_leaves(leaves, offsets, 128), leaves[:, :4].copy()
+    compare(cpu, gpu, "nearest", queries, index, k, False)
+    donors = rng.integers(9, size=(4000, 3)).astype(float)
+    donors[rng.random(donors.shape) < [0, gap_share, gap_share]] = np.nan
+    cells = donors, np.array([0, 0, 9], np.int32), np.ones((4, 3), bool)
+    compare(cpu, gpu, "fill_nearest", queries, index, k, True, *cells)
+
+
+def test_closest_donors_overflow_their_room(cpu, gpu):
+    """One team's part of the table holds only distant donors, so all the close ones beat it."""
+    n_rows, team, room = 1700, 8, constant("CLOSEST_KEYS")
+    size = neighbours.table_size(n_rows)
+    places = np.array([mix.py_func(2**31 - 1 - row) * size >> 32 for row in range(n_rows)])
+    is_close = (places + 64) % BLOCK >= 64 + team
+    assert is_close.sum() > room
+    leaves = np.array([np.zeros(n_rows), ~is_close], np.int32)
+    index, query = cpu.index_leaves(leaves, np.array([0, 1, 3]), n_rows), np.zeros((2, 1), np.int32)
+    compare(cpu, gpu, "nearest", query, index, 20, False)
+    cells = np.arange(n_rows, dtype=float)[:, None], np.zeros(1, np.int32), np.ones((1, 1), bool)
+    compare(cpu, gpu, "fill_nearest", query, index, 20, False, *cells)
 
 
 @pytest.mark.parametrize("by_size", [False, True])

@@ -8,6 +8,9 @@ constexpr i64 NO_LEAF = 0x7FFFFFFFFFFFFFFF;
 // This many lanes share a leaf. Most leaves are far smaller than a warp.
 constexpr i32 LANES_PER_LEAF = 8;
 
+// Room for the closest donors of a query, which are usually the only ones that need sorting.
+constexpr i32 CLOSEST_KEYS = 512;
+
 // Rows of the proximity matrix that a thread counts at once, to reuse what it loads.
 constexpr i32 ROWS_PER_THREAD = 8;
 
@@ -108,20 +111,17 @@ __device__ inline void sort_falling(u64* keys, i32 size) {
     }
 }
 
-struct Ranking {
-    const u64* keys;
-    i32 size;
-    __device__ i64 row(i32 rank) const { return LAST_ROW - (u32)keys[rank]; }
-    __device__ i32 weight(i32 rank) const { return keys[rank] >> 32; }
+struct Table {
+    u64* keys;
+    u32 size;
 };
 
-// The whole block sums a query's leaf-mates in a hash table, and then sorts the table.
-__device__ inline Ranking rank_donors(const Search& search, const Tables& tables, i64 query) {
+// The whole block sums a query's leaf-mates in a hash table.
+__device__ inline Table sum_mates(const Search& search, const Tables& tables, i64 query) {
     extern __shared__ u64 shared_keys[];
     __shared__ u64 n_mates;
-    __shared__ i32 n_distinct;
     __syncthreads();
-    if (threadIdx.x == 0) n_mates = n_distinct = 0;
+    if (threadIdx.x == 0) n_mates = 0;
     __syncthreads();
     i64 mine = 0;
     for (i32 tree = threadIdx.x; tree < search.n_trees; tree += blockDim.x)
@@ -153,24 +153,71 @@ __device__ inline Ranking rank_donors(const Search& search, const Tables& tables
         }
     }
     __syncthreads();
+    return {keys, size};
+}
 
+// The `size` closest donors, in order.
+struct Ranking {
+    const u64* keys;
+    i32 size;
+    bool is_whole;  // there is no other donor
+    __device__ i64 row(i32 rank) const { return LAST_ROW - (u32)keys[rank]; }
+    __device__ i32 weight(i32 rank) const { return keys[rank] >> 32; }
+};
+
+// Sorts the table in place.
+__device__ inline Ranking rank_all(const Table& table) {
+    __shared__ i32 n_distinct;
+    if (threadIdx.x == 0) n_distinct = 0;
     // Close the holes in place: a round writes only where earlier rounds and itself have read.
-    for (u32 first = 0; first < size; first += blockDim.x) {
-        const u64 key = first + threadIdx.x < size ? keys[first + threadIdx.x] : 0;
+    for (u32 first = 0; first < table.size; first += BLOCK) {
+        const u64 key = first + threadIdx.x < table.size ? table.keys[first + threadIdx.x] : 0;
         __syncthreads();
-        if (key) keys[atomicAdd(&n_distinct, 1)] = key;
+        if (key) table.keys[atomicAdd(&n_distinct, 1)] = key;
     }
     __syncthreads();
     const i32 n_ranked = n_distinct;
-    sort_falling(keys, n_ranked);
-    return {keys, n_ranked};
+    sort_falling(table.keys, n_ranked);
+    return {table.keys, n_ranked, true};
+}
+
+// Ranks some of the closest donors, usually a few times k. Each of t teams finds the best key in
+// its part of the table; about t ln t keys reach the lowest of those, however large the table is.
+__device__ inline Ranking rank_closest(const Table& table, i64 k) {
+    __shared__ u64 closest[CLOSEST_KEYS];
+    __shared__ u64 bar;
+    __shared__ i32 n_closest;
+    if (threadIdx.x == 0) bar = ~0ULL, n_closest = 0;
+    __syncthreads();
+    u64 best = 0;
+    for (u32 i = threadIdx.x; i < table.size; i += BLOCK) best = max(best, table.keys[i]);
+    const i32 team_size = BLOCK / (k <= 32 ? 32 : 64);
+    for (i32 step = 1; step < team_size; step *= 2)
+        best = max(best, __shfl_xor_sync(ALL_LANES, best, step));
+    best = warp_min(best);
+    if (lane_index() == 0) atomicMin(&bar, best);
+    __syncthreads();
+    const u64 least = bar;
+    for (u32 i = threadIdx.x; i < table.size; i += BLOCK) {
+        const u64 key = table.keys[i];
+        if (key == 0 || key < least) continue;
+        const i32 place = atomicAdd(&n_closest, 1);
+        if (place < CLOSEST_KEYS) closest[place] = key;
+    }
+    __syncthreads();
+    const i32 n_ranked = n_closest;
+    if (n_ranked > CLOSEST_KEYS) return {closest, 0, false};
+    sort_falling(closest, n_ranked);
+    return {closest, n_ranked, least == 0};
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK)
     find_nearest(Search search, Tables tables, i64 k, i32* __restrict__ rows,
                  i32* __restrict__ weights) {
     for (i64 query = blockIdx.x; query < search.n_queries; query += gridDim.x) {
-        const Ranking ranking = rank_donors(search, tables, query);
+        const Table table = sum_mates(search, tables, query);
+        Ranking ranking = rank_closest(table, k);
+        if (ranking.size < k && !ranking.is_whole) ranking = rank_all(table);
         for (i32 rank = threadIdx.x; rank < k; rank += blockDim.x) {
             rows[query * k + rank] = rank < ranking.size ? ranking.row(rank) : -1;
             weights[query * k + rank] = rank < ranking.size ? ranking.weight(rank) : 0;
@@ -197,30 +244,53 @@ __device__ inline double vote(const Ranking& ranking, i32 n_ranks, const double*
     return winner;
 }
 
+// Fills a cell from the first k donors that are observed in `values`. Returns false, and leaves the
+// cell alone, if the ranking ends too soon.
+__device__ inline bool fill_cell(const Ranking& ranking, i64 k, const double* values, i64 stride,
+                                 bool is_category, double& cell) {
+    constexpr i32 AHEAD = 4;  // values that are loaded before the first is used
+    double total = 0.0;
+    i64 total_weight = 0;
+    i32 n_ranks = 0, n_used = 0;
+    for (i32 first = 0; first < ranking.size && n_used < k; first += AHEAD) {
+        double loaded[AHEAD];
+#pragma unroll
+        for (i32 i = 0; i < AHEAD; i++)
+            loaded[i] = values[ranking.row(min(first + i, ranking.size - 1)) * stride];
+#pragma unroll
+        for (i32 i = 0; i < AHEAD; i++) {
+            if (first + i >= ranking.size || n_used == k || is_gap(loaded[i])) continue;
+            total += ranking.weight(first + i) * loaded[i];
+            total_weight += ranking.weight(first + i);
+            n_ranks = first + i + 1;
+            n_used++;
+        }
+    }
+    if (n_used < k && !ranking.is_whole) return false;
+    if (n_used) cell = is_category ? vote(ranking, n_ranks, values, stride) : total / total_weight;
+    return true;
+}
+
 // A block ranks a query's donors, and then a thread fills each wanted cell. `fills` starts as NaN.
 extern "C" __global__ void __launch_bounds__(BLOCK)
     fill_queries(Search search, Tables tables, i64 k, const double* __restrict__ donors,
                  const i32* __restrict__ n_levels, const bool* __restrict__ wanted,
                  const bool* __restrict__ any_wanted, i64 n_columns, double* __restrict__ fills) {
+    __shared__ u32 falls_short;
     for (i64 query = blockIdx.x; query < search.n_queries; query += gridDim.x) {
         if (!any_wanted[query]) continue;
-        const Ranking ranking = rank_donors(search, tables, query);
-        for (i64 column = threadIdx.x; column < n_columns; column += blockDim.x) {
-            if (!wanted[query * n_columns + column]) continue;
-            double total = 0.0;
-            i64 total_weight = 0;
-            i32 rank = 0;
-            for (i32 n_used = 0; rank < ranking.size && n_used < k; rank++) {
-                const double value = donors[ranking.row(rank) * n_columns + column];
-                if (is_gap(value)) continue;
-                total += ranking.weight(rank) * value;
-                total_weight += ranking.weight(rank);
-                n_used++;
+        const Table table = sum_mates(search, tables, query);
+        if (threadIdx.x == 0) falls_short = 0;
+        for (Ranking ranking = rank_closest(table, k);; ranking = rank_all(table)) {
+            for (i64 column = threadIdx.x; column < n_columns; column += BLOCK) {
+                const i64 cell = query * n_columns + column;
+                if (!wanted[cell]) continue;
+                const bool is_category = n_levels[column];
+                if (!fill_cell(ranking, k, donors + column, n_columns, is_category, fills[cell]))
+                    atomicOr(&falls_short, 1u);
             }
-            if (total_weight)
-                fills[query * n_columns + column] =
-                    n_levels[column] ? vote(ranking, rank, donors + column, n_columns)
-                                     : total / total_weight;
+            __syncthreads();
+            if (ranking.is_whole || !falls_short) break;
         }
     }
 }
