@@ -1,6 +1,13 @@
 // The steps of growing that do not depend on the splitter. growth.cuh explains the layout.
 #include "growth.cuh"
 
+__device__ inline i32 count_drawn(const Bags& bags, i32 forest, u32 bag_key, i32 first, i32 end) {
+    i32 size = 0;
+    for (i32 row = first + lane_index(); row < end; row += WARP)
+        size += weight_in_tree(bags, forest, bag_key, row) > 0;
+    return warp_sum(size);
+}
+
 // In these two kernels a block takes `tile_rows` rows of one tree.
 extern "C" __global__ void count_bags(Bags bags, i32 tile_rows, i32 tiles_per_tree, i64 n_tiles,
                                       i32* sizes) {
@@ -8,15 +15,13 @@ extern "C" __global__ void count_bags(Bags bags, i32 tile_rows, i32 tiles_per_tr
         const i32 tree = tile / tiles_per_tree, first = tile % tiles_per_tree * tile_rows;
         const i32 end = min((i64)first + tile_rows, bags.n_rows);
         const u32 bag_key = stream_key(bags, tree, BAG_STREAM);
-        i32 size = 0;
-        for (i32 row = first + lane_index(); row < end; row += WARP)
-            size += weight_in_tree(bags, tree / bags.n_trees, bag_key, row) > 0;
-        size = warp_sum(size);
+        const i32 size = count_drawn(bags, tree / bags.n_trees, bag_key, first, end);
         if (lane_index() == 0) atomicAdd(&sizes[tree], size);
     }
 }
 
-// `cursors` starts as each tree's first position.
+// `cursors` starts as each tree's first position. They share a few cache lines, so a tile counts
+// first, and reserves its places with one atomic.
 extern "C" __global__ void draw_bags(Plan plan, Chunk chunk, i32 first_tree, i32 tiles_per_tree,
                                      i64 n_tiles, i32* cursors) {
     for (i64 tile = blockIdx.x; tile < n_tiles; tile += gridDim.x) {
@@ -27,20 +32,23 @@ extern "C" __global__ void draw_bags(Plan plan, Chunk chunk, i32 first_tree, i32
         const u32 class_key = stream_key(plan.bags, tree, CLASS_STREAM);
         const i32 n_classes = plan.n_classes[forest];
         const i64* targets = plan.targets + plan.target_of[forest] * plan.bags.n_rows;
+        const i32 size = count_drawn(plan.bags, forest, bag_key, first, end);
+        i32 next = 0;
+        if (lane_index() == 0) next = atomicAdd(&cursors[tree - first_tree], size);
+        next = from_lane(next, 0);
         for (i32 base = first; base < end; base += WARP) {
             const i32 row = base + lane_index();
             const i32 weight = row < end ? weight_in_tree(plan.bags, forest, bag_key, row) : 0;
             const u32 drawn = __ballot_sync(ALL_LANES, weight > 0);
-            i32 start = 0;
-            if (lane_index() == 0) start = atomicAdd(&cursors[tree - first_tree], __popc(drawn));
-            start = from_lane(start, 0);
+            const i32 position = next + rank_in(drawn);
+            next += __popc(drawn);
             if (weight <= 0) continue;
             i64 target = targets[row];
             if (n_classes) {
                 const i64 group = n_classes > SPLIT_CLASSES ? derive(class_key, target) : target;
                 target = target << CLASS_SHIFT | group % SPLIT_CLASSES;
             }
-            *samples_of(chunk, 0, start + rank_in(drawn)) = {target, row, weight};
+            *samples_of(chunk, 0, position) = {target, row, weight};
         }
     }
 }
@@ -97,12 +105,8 @@ extern "C" __global__ void partition_tiles(Plan plan, Chunk chunk, Level level) 
     if (split.column == NO_COLUMN) settle(chunk, tile.task.side, tile.start, tile.size);
     if (split.column < 0) return;
     const Sample* samples = samples_of(chunk, tile.task.side, tile.start);
-    i32 n_left = 0;
-#pragma unroll 4
-    for (i32 i = lane_index(); i < tile.size; i += WARP)
-        n_left +=
-            goes_left(split.rule, tile.state->subset, bin_of(plan, samples[i].row, split.column));
-    n_left = warp_sum(n_left);
+    const u32 sides = find_sides(plan, samples, tile.size, split, tile.state->subset);
+    const i32 n_left = warp_sum(__popc(sides));
     i32 left = 0, right = 0;
     if (lane_index() == 0) {
         left = atomicAdd(&tile.state->n_left, n_left);
@@ -111,7 +115,7 @@ extern "C" __global__ void partition_tiles(Plan plan, Chunk chunk, Level level) 
     left = from_lane(left, 0);
     right = from_lane(right, 0);
     Sample* moved = samples_of(chunk, 1 - tile.task.side, tile.task.start);
-    scatter(plan, samples, tile.size, split, tile.state->subset, moved + left, moved + right);
+    scatter(samples, tile.size, sides, moved + left, moved + right);
 }
 
 // A block for each large node.

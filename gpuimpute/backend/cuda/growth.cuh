@@ -10,7 +10,7 @@
 #include "trees.cuh"
 
 constexpr i32 CLASS_SHIFT = 5;
-constexpr i32 MAX_TILE_ROWS = 4096;
+constexpr i32 MAX_TILE_ROWS = 1024;  // a lane has a bit of one word for each of its samples
 
 // The occupancy to compile for. Left to aim higher, the assembler spills registers to get there.
 constexpr i32 WARPS_PER_SM = 16;
@@ -177,16 +177,34 @@ __device__ inline View view_of(const Chunk& chunk, const Task& task, const Summa
             groups};
 }
 
+// Bit r says whether this lane's sample of round r goes left.
+__device__ inline u32 find_sides(const Plan& plan, const Sample* samples, i32 size, Split split,
+                                 const u32* subset) {
+    constexpr i32 AHEAD = 4;  // bins that are loaded before the first is used
+    u32 sides = 0;
+    for (i32 first = lane_index(); first < size; first += AHEAD * WARP) {
+        i32 bins[AHEAD];
+#pragma unroll
+        for (i32 j = 0; j < AHEAD; j++)
+            bins[j] = bin_of(plan, samples[min(first + j * WARP, size - 1)].row, split.column);
+#pragma unroll
+        for (i32 j = 0; j < AHEAD; j++)
+            if (first + j * WARP < size && goes_left(split.rule, subset, bins[j]))
+                sides |= 1u << (first / WARP + j);
+    }
+    return sides;
+}
+
 // Writes the samples that go left upwards from `left`, and the others downwards from below
 // `right`. Returns how many went left.
-__device__ inline i32 scatter(const Plan& plan, const Sample* samples, i32 size, Split split,
-                              const u32* subset, Sample* left, Sample* right) {
+__device__ inline i32 scatter(const Sample* samples, i32 size, u32 sides, Sample* left,
+                              Sample* right) {
     i32 n_left = 0;
-    for (i32 first = 0; first < size; first += WARP) {
+    for (i32 first = 0; first < size; first += WARP, sides >>= 1) {
         const i32 i = first + lane_index();
         const Sample sample = samples[min(i, size - 1)];
-        const bool is_left = goes_left(split.rule, subset, bin_of(plan, sample.row, split.column));
-        const u32 lefts = __ballot_sync(ALL_LANES, i < size && is_left);
+        const bool is_left = sides & 1;
+        const u32 lefts = __ballot_sync(ALL_LANES, is_left);
         const i32 lefts_before = n_left + rank_in(lefts);
         if (i < size) *(is_left ? left + lefts_before : right - 1 - (i - lefts_before)) = sample;
         n_left += __popc(lefts);
@@ -239,8 +257,8 @@ template <class FindSplit>
 __device__ inline void finish_subtree(const Plan& plan, const Chunk& chunk, Task task,
                                       const u32* subset, FindSplit find_split) {
     // The smaller child goes first, so the stack is as deep as the logarithm of the size.
-    __shared__ Task stack[13];
-    static_assert(MAX_TILE_ROWS < 1 << 13, "the stack is too shallow");
+    __shared__ Task stack[11];
+    static_assert(MAX_TILE_ROWS < 1 << 11, "the stack is too shallow");
     __shared__ i32 group_weights[SPLIT_CLASSES];
     const bool classifies = plan.n_classes[task.forest] > 0;
     for (i32 n_waiting = 0;;) {
@@ -259,8 +277,8 @@ __device__ inline void finish_subtree(const Plan& plan, const Chunk& chunk, Task
             task = stack[--n_waiting];
         } else {
             Sample* moved = samples_of(chunk, 1 - task.side, task.start);
-            const i32 n_left =
-                scatter(plan, samples, task.size, split, subset, moved, moved + task.size);
+            const u32 sides = find_sides(plan, samples, task.size, split, subset);
+            const i32 n_left = scatter(samples, task.size, sides, moved, moved + task.size);
             record_split(chunk, task, split, subset, n_left);
             const bool right_first = 2 * n_left > task.size;
             if (lane_index() == 0) stack[n_waiting] = child_of(task, n_left, !right_first);
