@@ -56,16 +56,45 @@ __device__ inline double log_tail(const Mixture& mixture, double distance, i32 n
 
 __device__ inline i32 first_of(u64 columns) { return __ffsll(columns) - 1; }
 
+// Scratch is in global memory, and a load cannot overtake a store that might alias it. So vectors
+// are worked on in strips of registers, whose loads wait together.
+constexpr i32 STRIP = 5;
+
+struct Strip {
+    double at[STRIP];
+
+    __device__ void subtract(double factor, const Strip& other) {
+#pragma unroll
+        for (i32 i = 0; i < STRIP; i++) at[i] -= factor * other.at[i];
+    }
+};
+
+// Places `first` onwards of a vector of length d. Those past its end repeat the last.
+template <class T>
+__device__ inline Strip load(Strided<T> vector, i32 first, i32 d, i32 stride = 1) {
+    Strip strip;
+#pragma unroll
+    for (i32 i = 0; i < STRIP; i++) strip.at[i] = vector[min(first + i, d - 1) * stride];
+    return strip;
+}
+
+__device__ inline void store(Vector vector, i32 first, i32 d, const Strip& strip) {
+#pragma unroll
+    for (i32 i = 0; i < STRIP; i++)
+        if (first + i < d) vector[first + i] = strip.at[i];
+}
+
 // Eliminates the gaps, one bit each, from the precision. Returns the log weight with the observed
 // cells' determinant, and leaves each gap's expected deviation in `deviations`.
 __device__ inline double eliminate(Parameters precision, double log_weight, i32 d, u64 gaps,
                                    const Scratch& scratch) {
     const Vector deviations = scratch.deviations, residuals = scratch.residuals;
-    for (i32 j = 0; j < d; j++) {
-        double residual = 0.0;
-        for (i32 k = 0; k < d; k++) residual += precision[j * d + k] * deviations[k];
-        residuals[j] = residual;
-        scratch.diagonal[j] = precision[j * d + j];
+    for (i32 j = 0; j < d; j += STRIP) {
+        Strip sums = {};
+#pragma unroll 2
+        for (i32 k = 0; k < d; k++) sums.subtract(-deviations[k], load(precision.from(k), j, d, d));
+        store(residuals, j, d, sums);
+        store(scratch.diagonal, j, d, load(precision, j, d, d + 1));
     }
     i32 a = 0;
     for (u64 rest = gaps; rest; rest &= rest - 1, a++) {
@@ -73,19 +102,26 @@ __device__ inline double eliminate(Parameters precision, double log_weight, i32 
         const Vector own = scratch.eliminated.from(a * d);
         for (i32 c = 0; c < a; c++)
             scratch.factors[c] = scratch.eliminated[c * d + gap] * scratch.inverses[c];
-        for (i32 j = 0; j < d; j++) {
-            double entry = precision[gap * d + j];
-            for (i32 c = 0; c < a; c++) entry -= scratch.factors[c] * scratch.eliminated[c * d + j];
-            own[j] = entry;
+        for (i32 j = 0; j < d; j += STRIP) {
+            Strip entries = load(precision.from(gap * d), j, d);
+#pragma unroll 2
+            for (i32 c = 0; c < a; c++)
+                entries.subtract(scratch.factors[c], load(scratch.eliminated.from(c * d), j, d));
+            store(own, j, d, entries);
         }
         const double inverse = 1.0 / own[gap], step = residuals[gap] * inverse;
         log_weight -= rough_log(own[gap]);
         scratch.inverses[a] = inverse;
         deviations[gap] = step;
-        for (i32 j = 0; j < d; j++) {
-            const double entry = own[j], residual = residuals[j], diagonal = scratch.diagonal[j];
-            residuals[j] = residual - step * entry;
-            scratch.diagonal[j] = diagonal - entry * entry * inverse;
+        for (i32 j = 0; j < d; j += STRIP) {
+            Strip entries = load(own, j, d), residual = load(residuals, j, d);
+            Strip diagonal = load(scratch.diagonal, j, d);
+            residual.subtract(step, entries);
+#pragma unroll
+            for (i32 i = 0; i < STRIP; i++) entries.at[i] *= entries.at[i];
+            diagonal.subtract(inverse, entries);
+            store(residuals, j, d, residual);
+            store(scratch.diagonal, j, d, diagonal);
         }
     }
     for (u64 solved = 0; a-- > 0;) {
@@ -105,8 +141,13 @@ __device__ inline void answer(const Mixture& mixture, i32 block, const double* r
     const i32 d = mixture.d, lane = threadIdx.x % COMPONENT_LANES, n_observed = d - __popcll(gaps);
     const Parameters means = Parameters{mixture.means + lane}.from(block * d);
     const Parameters precision = Parameters{mixture.precisions + lane}.from(block * d * d);
-    for (i32 j = 0; j < d; j++) scratch.deviations[j] = gaps >> j & 1 ? 0.0 : row[j] - means[j];
     const double prior = mixture.log_weights[block * COMPONENT_LANES + lane];
+    if (prior == NO_COMPONENT) {  // its weight will be exactly 0
+        for (i32 place = block * d; place < (block + 1) * d; place++)
+            scratch.answers[place] = 0.0, scratch.evidence[place] = NO_COMPONENT;
+        return;
+    }
+    for (i32 j = 0; j < d; j++) scratch.deviations[j] = gaps >> j & 1 ? 0.0 : row[j] - means[j];
     const double log_weight = eliminate(precision, prior, d, gaps, scratch);
     double distance = 0.0;
     for (i32 j = 0; j < d; j++)
