@@ -116,24 +116,7 @@ struct Table {
     u32 size;
 };
 
-// The whole block sums a query's leaf-mates in a hash table.
-__device__ inline Table sum_mates(const Search& search, const Tables& tables, i64 query) {
-    extern __shared__ u64 shared_keys[];
-    __shared__ u64 n_mates;
-    __syncthreads();
-    if (threadIdx.x == 0) n_mates = 0;
-    __syncthreads();
-    i64 mine = 0;
-    for (i32 tree = threadIdx.x; tree < search.n_trees; tree += blockDim.x)
-        mine += mates_of(search, query, tree).size;
-    mine = warp_sum(mine);
-    if (lane_index() == 0) atomicAdd(&n_mates, (u64)mine);
-    __syncthreads();
-
-    const i64 most = min((i64)n_mates, search.n_donors);
-    const u32 size = most + most / 2 + 1;  // as `table_size` in neighbours.py
-    u64* keys =
-        size <= tables.shared_size ? shared_keys : tables.spill + blockIdx.x * tables.spill_size;
+__device__ inline Table hash_mates(const Search& search, i64 query, u64* keys, u32 size) {
     for (u32 i = threadIdx.x; i < size; i += blockDim.x) keys[i] = 0;
     __syncthreads();
 
@@ -154,6 +137,27 @@ __device__ inline Table sum_mates(const Search& search, const Tables& tables, i6
     }
     __syncthreads();
     return {keys, size};
+}
+
+// The whole block sums a query's leaf-mates in a hash table.
+__device__ inline Table sum_mates(const Search& search, const Tables& tables, i64 query) {
+    extern __shared__ u64 shared_keys[];
+    __shared__ u64 n_mates;
+    __syncthreads();
+    if (threadIdx.x == 0) n_mates = 0;
+    __syncthreads();
+    i64 mine = 0;
+    for (i32 tree = threadIdx.x; tree < search.n_trees; tree += blockDim.x)
+        mine += mates_of(search, query, tree).size;
+    mine = warp_sum(mine);
+    if (lane_index() == 0) atomicAdd(&n_mates, (u64)mine);
+    __syncthreads();
+
+    const i64 most = min((i64)n_mates, search.n_donors);
+    const u32 size = most + most / 2 + 1;  // as `table_size` in neighbours.py
+    // Two calls, so that each is compiled with the atomics of its own kind of memory.
+    if (size <= tables.shared_size) return hash_mates(search, query, shared_keys, size);
+    return hash_mates(search, query, tables.spill + blockIdx.x * tables.spill_size, size);
 }
 
 // The `size` closest donors, in order.
@@ -190,6 +194,7 @@ __device__ inline Ranking rank_closest(const Table& table, i64 k) {
     if (threadIdx.x == 0) bar = ~0ULL, n_closest = 0;
     __syncthreads();
     u64 best = 0;
+#pragma unroll 4
     for (u32 i = threadIdx.x; i < table.size; i += BLOCK) best = max(best, table.keys[i]);
     const i32 team_size = BLOCK / (k <= 32 ? 32 : 64);
     for (i32 step = 1; step < team_size; step *= 2)
@@ -211,7 +216,7 @@ __device__ inline Ranking rank_closest(const Table& table, i64 k) {
     return {closest, n_ranked, least == 0};
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __global__ void __launch_bounds__(BLOCK, 4)
     find_nearest(Search search, Tables tables, i64 k, i32* __restrict__ rows,
                  i32* __restrict__ weights) {
     for (i64 query = blockIdx.x; query < search.n_queries; query += gridDim.x) {
@@ -233,6 +238,7 @@ __device__ inline double vote(const Ranking& ranking, i32 n_ranks, const double*
     for (double level = 0.0; level < infinity();) {
         double next = infinity();
         i64 votes = 0;
+#pragma unroll 4
         for (i32 rank = 0; rank < n_ranks; rank++) {
             const double value = values[ranking.row(rank) * stride];
             if (value == level) votes += ranking.weight(rank);
@@ -272,7 +278,7 @@ __device__ inline bool fill_cell(const Ranking& ranking, i64 k, const double* va
 }
 
 // A block ranks a query's donors, and then a thread fills each wanted cell. `fills` starts as NaN.
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __global__ void __launch_bounds__(BLOCK, 4)
     fill_queries(Search search, Tables tables, i64 k, const double* __restrict__ donors,
                  const i32* __restrict__ n_levels, const bool* __restrict__ wanted,
                  const bool* __restrict__ any_wanted, i64 n_columns, double* __restrict__ fills) {
