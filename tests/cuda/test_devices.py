@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from gpuimpute.backend import cuda as cuda_package
@@ -53,6 +55,25 @@ def test_missing_compiler(cuda, monkeypatch):
     monkeypatch.setattr(Kernels, "load", raising(OSError("libnvrtc.so.13: no such file")))
     with pytest.raises(DeviceError, match="libnvrtc"):
         get_backend("cuda")
+
+
+def test_missing_headers(cuda, monkeypatch):
+    failure = raising(RuntimeError("Failed to find CUDA headers"))
+    monkeypatch.setattr(cuda, "arange", failure)
+    with pytest.raises(DeviceError, match="CUDA headers"):
+        get_backend("cuda")
+
+
+def test_second_gpu_from_another_thread_and_beside_the_first(cuda, counters, monkeypatch):
+    monkeypatch.setattr(cuda.cuda.runtime, "getDeviceCount", lambda: 2)
+    second, first = get_backend("cuda:1"), get_backend("cuda:0")
+
+    def device_used(backend):
+        return backend.count_shared(backend.to_device(np.zeros((1, 2), np.int32))).device.id
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(device_used, second).result() == 1
+    assert [device_used(second), device_used(first)] == [1, 0]
 
 
 def test_ordinal_beyond_the_last_gpu(cuda):

@@ -52,6 +52,7 @@ def test_fresh_memory_is_poisoned(cuda, counters):
         lambda xp, values: values.max(initial=0),
         lambda xp, values: xp.sum(values, where=values > 0),
         lambda xp, values: xp.sort(values, kind="quicksort"),
+        lambda xp, values: values[::2].sort(),
         lambda xp, values: xp.asarray(np.array(["text"])),
         lambda xp, values: range(values.sum()),
     ],
@@ -59,6 +60,13 @@ def test_fresh_memory_is_poisoned(cuda, counters):
 def test_cupy_refuses(cuda, misuse):
     with pytest.raises((TypeError, AttributeError, ValueError, NotImplementedError)):
         misuse(cuda, cuda.arange(3))
+
+
+def test_new_arrays_are_c_ordered_whatever_the_inputs(cuda):
+    turned = cuda.ones((3, 4)).T
+    for result in (turned + 1, cuda.isnan(turned), turned[:, cuda.arange(2)]):
+        assert result.flags.c_contiguous
+    assert turned.astype(np.int32).flags.f_contiguous
 
 
 def test_copies_and_synchronisations_are_counted(cuda, counters):

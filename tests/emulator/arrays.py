@@ -1,5 +1,6 @@
 """A stand-in for `cupy.ndarray` that refuses what CuPy refuses, and counts what a GPU would do."""
 
+import threading
 import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -23,6 +24,11 @@ ROUNDING_DIFFERS = {
     *("sum", "nansum", "mean", "nanmean", "var", "nanvar", "std", "nanstd", "cumsum", "prod"),
     *("dot", "matmul", "__matmul__", "einsum", "tensordot", "average"),
     *("log", "log1p", "log2", "exp", "expm1", "tanh", "arcsinh", "sinh"),
+}
+# CuPy's other new arrays are C-ordered, where NumPy's follow the layout of the inputs.
+KEEPS_ORDER = {
+    *("astype", "copy", "asfortranarray", "empty", "zeros", "ones", "full"),
+    *("empty_like", "zeros_like", "ones_like", "full_like"),
 }
 # These take a shape, a number or a sequence of arrays first, where the others need an array.
 NO_ARRAY_FIRST = {
@@ -60,7 +66,14 @@ class OutOfMemoryError(MemoryError):
     pass
 
 
+class Current(threading.local):
+    """Each thread's current device."""
+
+    id = 0
+
+
 counters = Counters()
+current = Current()
 memory = Memory()
 exposed: dict[int, int] = {}
 """Bytes at each address taken since the last launch. A kernel may touch only those it is given."""
@@ -118,8 +131,8 @@ def call(name, function, args, kwargs):
             raise TypeError(f"cupy.{name}() takes no lists")
     elif args and short not in NO_ARRAY_FIRST and not isinstance(args[0], ndarray):
         raise TypeError(f"cupy.{name}() needs a device array, not {type(args[0])}")
-    if short == "repeat" and isinstance(kwargs.get("repeats", args[-1]), ndarray):
-        raise ValueError("cupy.repeat() takes no device array of counts in CuPy 14.0")
+    if name == "ndarray.sort" and not args[0].flags.c_contiguous:
+        raise NotImplementedError("Sorting non-contiguous array is not supported.")
     if short in ("sort", "argsort"):
         kwargs = {**kwargs, "kind": "stable"}
     counters.syncs += short in SYNCHRONISING or (short == "where" and len(args) == 1)
@@ -130,7 +143,15 @@ def call(name, function, args, kwargs):
         result = np.asarray(result)
     is_view = args and isinstance(args[0], ndarray) and _is_view(result, args[0]._values)
     counters.operations += not (is_view or short.startswith("empty"))
-    return wrap(result)
+    return wrap(result if short in KEEPS_ORDER else _c_ordered(result, (*args, *kwargs.values())))
+
+
+def _c_ordered(result, inputs):
+    """Lay a new array out as CuPy would. A view of one of the inputs stays as it is."""
+    sources = (value._values for value in inputs if isinstance(value, ndarray))
+    if not isinstance(result, np.ndarray) or any(_is_view(result, source) for source in sources):
+        return result
+    return np.asarray(result, order="C")
 
 
 def _compute(name, function, args, kwargs):
@@ -164,10 +185,10 @@ def _masks(key):
 class ndarray:
     __array_priority__ = 100
     __hash__ = None
-    device = SimpleNamespace(id=0)
 
     def __init__(self, values):
         self._values = values
+        self.device = SimpleNamespace(id=current.id)
 
     def __getattr__(self, name):
         if name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"):
@@ -205,7 +226,7 @@ class ndarray:
         counters.syncs += len(_masks(key))
         result = self._values[key]
         counters.operations += isinstance(result, np.ndarray) and not _is_view(result, self._values)
-        return wrap(result)
+        return wrap(_c_ordered(result, [self]))
 
     def __setitem__(self, key, value):
         key = _index(key)
@@ -249,7 +270,8 @@ def _operator(name):
         if any(isinstance(other, list | tuple) for other in others):
             raise TypeError(f"Unsupported type {type(others[0])}")
         counters.operations += 1
-        return wrap(_compute(name, getattr(np.ndarray, name), unwrap((self, *others)), {}))
+        result = _compute(name, getattr(np.ndarray, name), unwrap((self, *others)), {})
+        return wrap(_c_ordered(result, [self]))
 
     return method
 

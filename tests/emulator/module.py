@@ -6,7 +6,16 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from tests.emulator.arrays import API, OutOfMemoryError, call, counters, memory, ndarray, wrap
+from tests.emulator.arrays import (
+    API,
+    OutOfMemoryError,
+    call,
+    counters,
+    current,
+    memory,
+    ndarray,
+    wrap,
+)
 from tests.emulator.kernels import CompileException, RawModule
 
 ranges: list[str] = []
@@ -61,9 +70,10 @@ class Device:
     compute_capability = "90"
 
     def __init__(self, device=None):
-        self.id = device or 0
+        self.id = current.id if device is None else device
 
     def use(self):
+        current.id = self.id
         return self
 
     @property

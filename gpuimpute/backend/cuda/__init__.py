@@ -66,7 +66,8 @@ def open_cuda(ordinal: int | None = None, memory: int | None = None) -> Backend:
         device = cupy.cuda.Device(ordinal)
         device.use()
         backend = CudaBackend(cupy, device.id, memory)
-        backend.kernels.load("bin_values")  # A missing or unsuitable NVRTC shows up here.
+        backend.kernels.load("bin_values")  # A missing or unsuitable NVRTC shows up here,
+        cupy.arange(1)  # and missing CUDA headers here: only CuPy's own kernels need them.
     except (RuntimeError, OSError, MemoryError, cupy.cuda.compiler.CompileException) as error:
         raise DeviceError(
             f"cannot use CUDA: no kernel can be loaded on this GPU ({_gist(error)}); "

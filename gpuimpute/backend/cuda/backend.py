@@ -54,13 +54,19 @@ class CudaBackend(Backend):
     name = "cuda"
 
     def __init__(self, cupy: Any, ordinal: int, memory: int | None = None) -> None:
-        self.xp = cupy
+        self._cupy = cupy
         self.kernels = Kernels(cupy)
         self._device = cupy.cuda.Device(ordinal)
         card = cupy.cuda.runtime.getDeviceProperties(ordinal)["name"].decode()
         self.description = f"{card} (cuda:{ordinal})"
         free = self._device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
         self.budget = min(_DEFAULT_BUDGET, min(memory or free, free) // 4)
+
+    @property
+    def xp(self) -> Any:  # type: ignore[override]
+        """CuPy, with this GPU made current. Each thread has its own, and starts on the first."""
+        self._device.use()
+        return self._cupy
 
     def to_device(self, array: Array) -> Array:
         return self.xp.asarray(array, order="C")
