@@ -7,6 +7,7 @@ from importlib import metadata
 
 import pytest
 
+from gpuimpute.backend.cuda.launcher import MAX_SHARED_BYTES
 from gpuimpute.backend.cuda.sources import COMPILE_OPTIONS, all_sources
 from tests.conftest import require
 
@@ -65,6 +66,9 @@ def test_compiles_without_spills_or_inexact_arithmetic(source, version, architec
     spills = re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", report)
     assert len(spills) >= len(source.kernels)
     assert set(spills) == {("0", "0")}, report
+    # The launcher checks only the dynamic shared memory, but the limit counts both kinds.
+    static = max(map(int, re.findall(r"(\d+) bytes smem", report)), default=0)
+    assert static + MAX_SHARED_BYTES <= 48 * 1024, report
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 from gpuimpute.backend import types
 from gpuimpute.backend.cuda import grow
 from gpuimpute.backend.cuda.sources import constant
+from gpuimpute.table import MAX_COLUMNS
 from tests.cuda.cases import batch_for, binned_table, compare, noisy_target
 
 SPLITTERS = pytest.mark.parametrize("splitter", ["best", "random"])
@@ -51,6 +52,19 @@ def test_stopping_rules_and_bags(cpu, gpu, tiles, splitter, settings):
 def test_entropy(cpu, gpu, tiles, n_classes):
     bins, n_levels = binned_table(250, 6)
     compare(cpu, gpu, "grow", bins, batch_for(cpu, bins, n_levels, n_classes, criterion="entropy"))
+
+
+@SPLITTERS
+@pytest.mark.parametrize("n_rows", [grow.TILE_ROWS, 2 * grow.TILE_ROWS + 1])
+def test_full_tiles(cpu, gpu, splitter, n_rows):
+    bins, n_levels = binned_table(n_rows, 5)
+    settings = {"splitter": splitter, "bag": 1.0, "max_depth": 3, "content": "members"}
+    compare(cpu, gpu, "grow", bins, batch_for(cpu, bins, n_levels, 0, **settings))
+
+
+def test_widest_table_with_most_classes_fits_in_shared_memory(cpu, gpu):
+    bins, n_levels = binned_table(40, MAX_COLUMNS)
+    compare(cpu, gpu, "grow", bins, batch_for(cpu, bins, n_levels, 40, n_trees=1, max_depth=2))
 
 
 @SPLITTERS

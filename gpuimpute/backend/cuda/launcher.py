@@ -14,8 +14,8 @@ WARP = 32
 BLOCK = 256
 """Threads in a block, unless a kernel says otherwise."""
 
-MAX_SHARED_BYTES = 48 * 1024
-"""What every supported GPU gives a block without opting in."""
+MAX_SHARED_BYTES = 43 * 1024
+"""Every supported GPU gives a block 48 KB without opting in. The rest is for static arrays."""
 
 _BLOCKS_PER_MULTIPROCESSOR = 32
 
