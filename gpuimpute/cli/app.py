@@ -6,7 +6,7 @@ loads neither Numba, pandas nor scikit-learn.
 
 import sys
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -19,10 +19,11 @@ from gpuimpute.cli.impute import impute
 from gpuimpute.errors import GpuImputeError
 
 BAD_INPUT = 2
+# Typer does not export this class, which is Click's in older releases and its own in newer ones.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -52,8 +53,16 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command. Always ends by raising SystemExit."""
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(args=arguments, prog_name="gpuimpute")
+        sys.exit(
+            app(args=arguments or ["--help"], prog_name="gpuimpute", standalone_mode=False) or 0
+        )
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "gpuimpute"
+        _fail(f"{error.format_message().rstrip('.')} (see '{command} --help')")
+    except typer.Abort as error:  # Typer's wrapping of EOFError
+        _fail(f"The input ended early: {error.__cause__}")
     except (GpuImputeError, OSError) as error:
         _fail(str(error))
     except MemoryError:
