@@ -39,9 +39,10 @@ class _Forward(logging.Handler):
 
 
 @contextmanager
-def progress(quiet: bool = False) -> Iterator[list[str]]:
+def progress(quiet: bool = False, without: str | None = None) -> Iterator[list[str]]:
     """Show the library's log as a live line on a terminal, and as plain lines elsewhere.
 
+    `without` names a child logger whose lines are left out.
     Each distinct warning is printed once, on one line. Yields the list that collects them.
     """
     seen: list[str] = []
@@ -63,6 +64,7 @@ def progress(quiet: bool = False) -> Iterator[list[str]]:
         if not quiet:
             show = stack.enter_context(_live_line()) if sys.stderr.isatty() else log_line
             logger, handler = logging.getLogger("gpuimpute"), _Forward(show)
+            handler.addFilter(lambda record: record.name != without)
             stack.callback(logger.setLevel, logger.level)
             stack.callback(logger.removeHandler, handler)
             logger.setLevel(logging.INFO)

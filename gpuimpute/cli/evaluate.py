@@ -122,7 +122,8 @@ def evaluate(
         _check_report(report, input)
         from gpuimpute.report.page import evaluate_report
 
-    with progress(quiet) as warnings:
+    # An imputer would report its passes anew in every resample.
+    with progress(quiet, without="gpuimpute.imputation") as warnings:
         backend = get_backend(device, jobs, memory)
         logging.getLogger("gpuimpute").info("Reading %s", input)
         with open_source(input, reading) as source:

@@ -14,7 +14,7 @@ from gpuimpute.imputation.trends import N_TRENDS, Trends
 from gpuimpute.models.binning import fit_binning
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch, spawn_seeds
 
-logger = logging.getLogger("gpuimpute")
+logger = logging.getLogger("gpuimpute.imputation")
 
 _TREE_ROWS = 2**16  # a tree takes about this many rows at most
 _STACK_TABLES, _STACK_ROWS, _STACK_CELLS = 16, 2**18, 2**24

@@ -18,7 +18,7 @@ import numpy as np
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 
-logger = logging.getLogger("gpuimpute")
+logger = logging.getLogger("gpuimpute.imputation")
 T = TypeVar("T")
 
 # The first number of each random stream that is spawned from an imputer's seed.

@@ -108,7 +108,7 @@ class BatchedModel(BaseEstimator, ABC):
     def _check_job(self, labels: Labels) -> None:
         self._check_settings()
         check_limit(len(labels.values), MAX_FIT_ROWS, "X has {} rows", "fit on a sample")
-        way_out = "merge the rare ones, or use a regressor"
+        way_out = "merge the rare ones, or use a regressor if they are quantities"
         check_limit(labels.n_classes, MAX_CLASSES, "y has {} classes", way_out)
 
     def _load(self, table: Table, labels: Labels) -> TrainingSet:

@@ -74,7 +74,7 @@ def infer_schema(
             len(columns[label].levels),
             MAX_CLASSES,
             f"the label {columns[label].name!r} has {{}} classes",
-            "merge the rare ones, or treat it as an ordinary column",
+            "merge the rare ones, or choose another label",
         )
     return Schema(tuple(columns), named=table.names is not None)
 

@@ -85,3 +85,15 @@ def test_report(command):
 def test_bad_requests_get_one_line(command, flags, message):
     result = command(f"{EVALUATE} {flags} --quiet", status=2)
     assert message in result.err and result.err.count("\n") == 1 and not result.out
+
+
+def test_progress_leaves_out_the_imputers_passes(command):
+    err = command(f"{EVALUATE} species --folds 2 --impute columnwise").err
+    assert "2-fold" in err and "hidden cells" not in err and "Column forests" not in err
+    assert "hidden cells" in command("impute penguins.csv -o out.csv --method columnwise").err
+
+
+def test_too_many_classes(command):
+    Path("t.csv").write_text("x,y\n" + "".join(f"{i},k{i % 300}\n" for i in range(900)))
+    err = command("evaluate t.csv --target y", status=2).err
+    assert "'y' has 300 classes" in err and "another label" in err
