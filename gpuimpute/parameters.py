@@ -1,6 +1,7 @@
 """Checks of the settings that users pass. An error names the setting and its value."""
 
 import math
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -23,3 +24,9 @@ def check_choice(name: str, value: Any, *choices: Any) -> Any:
 def check_range(name: str, value: Any, low: float, high: float) -> None:
     if not isinstance(value, Real) or not low <= float(value) <= high:
         raise InputError(f"{name}={value!r} must be a number from {low:g} to {high:g}")
+
+
+def check_options(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse ``**options`` here, where Python's own error would name an internal class."""
+    if unknown := sorted(set(given).difference(known)):
+        raise InputError(f"{owner} has no option {unknown[0]!r}; it has {', '.join(known)}")

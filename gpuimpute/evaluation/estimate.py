@@ -7,6 +7,7 @@ from gpuimpute.errors import InputError
 from gpuimpute.evaluation.results import AccuracyEstimate, ModelSelection
 from gpuimpute.evaluation.selection import rank
 from gpuimpute.evaluation.study import Settings, Study
+from gpuimpute.parameters import check_options
 
 
 def estimate_accuracy(
@@ -110,7 +111,9 @@ def select_model(candidates: Mapping[str, Any], X: Any, y: Any, **options: Any) 
     """
     if not isinstance(candidates, Mapping) or not candidates:
         raise InputError("candidates must be a dict of one or more names to estimators")
-    settings = Settings(**{**(estimate_accuracy.__kwdefaults__ or {}), **options})
+    defaults = estimate_accuracy.__kwdefaults__ or {}
+    check_options("select_model", options, defaults)
+    settings = Settings(**defaults | options)
     study = Study(list(candidates.values()), X, y, settings)
     results = {}
     for name, estimator in candidates.items():

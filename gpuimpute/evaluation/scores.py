@@ -150,7 +150,6 @@ def choose_score(scoring: str | None, for_classes: bool) -> Score:
     name = choices[0] if scoring is None else "auc" if scoring == "roc_auc" else scoring
     if name not in choices:
         kind = "a classifier" if for_classes else "a regressor"
-        raise InputError(
-            f"scoring={scoring!r} is not defined for {kind}; choose from {', '.join(choices)}"
-        )
+        why = f"not defined for {kind}" if name in list(SCORES) else "not known"
+        raise InputError(f"scoring={scoring!r} is {why}; choose from {', '.join(choices)}")
     return SCORES[name]

@@ -13,7 +13,7 @@ from gpuimpute.imputation.imputers import (
     ProximityImputer,
     RoughImputer,
 )
-from gpuimpute.parameters import check_choice
+from gpuimpute.parameters import check_choice, check_options
 
 METHODS: dict[str, type[Imputer]] = {
     "auto": AutoImputer,
@@ -27,15 +27,14 @@ def make_imputer(method: str = "auto", **options: Any) -> Imputer:
     """Return the imputer of a method. Every method takes ``forest="auto"`` or ``"native"``."""
     imputer = METHODS[check_choice("method", method, *METHODS)]()
     known = imputer.get_params()
-    if "forest" not in known and options.pop("forest", "auto") not in ("auto", "native"):
-        raise InputError(
-            f"method={method!r} grows its forests in batches, which only forest='native' can; "
-            "cuML serves method='proximity'"
-        )
-    if unknown := sorted(set(options) - set(known)):
-        raise InputError(
-            f"method={method!r} has no option {unknown[0]!r}; it has {', '.join(known)}"
-        )
+    if "forest" not in known:
+        forest = check_choice("forest", options.pop("forest", "auto"), "auto", "cuml", "native")
+        if forest == "cuml":
+            raise InputError(
+                f"forest='cuml' needs method='proximity'; method={method!r} uses only the "
+                "built-in forest"
+            )
+    check_options(f"method={method!r}", options, known)
     return imputer.set_params(**options)
 
 

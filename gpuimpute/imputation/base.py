@@ -127,8 +127,10 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         save(self, path)
 
     def _labels(self, table: Table, y: Any) -> Table | None:
-        if not self.supervised or self.target is not None:
+        if not self.supervised or (y is None and self.target is not None):
             return None
+        if self.target is not None:
+            raise InputError("there are two labels, target and y; leave out target or supervised")
         if y is None:
             raise InputError("supervised=True requires y to be passed, but the target y is None")
         labels = as_label_table(y)
@@ -143,6 +145,11 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         # A fit that fails must not leave old stages beside a new schema.
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
+        if getattr(self.target, "ndim", 0) and len(self.target) > 1:
+            raise InputError(
+                f"target holds {len(self.target):,} values, but must name one column of X; for "
+                "labels outside X, use an imputer with supervised=True and pass them as y"
+            )
         backend, labels = self._backend(), self._labels(table, y)
         self._check_size(table, row_ids, backend, will_fill or labels is not None)
         self.seed_, self.device_ = resolve_seed(self.random_state), backend.description
@@ -237,7 +244,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
             columns.append(self.label_schema_.modelled[0])
             informs.append(True)
         if label is None and (target or labels is not None):
-            raise InputError("the target has no value to learn from")
+            raise InputError("the target has no value to learn from: it needs classes or numbers")
         self.layout_ = make_layout(columns, informs, label)
 
     def _warn_of_skipped(self, gap_counts: np.ndarray) -> None:

@@ -15,12 +15,15 @@ from gpuimpute.imputation.imputers import RoughImputer, uses_cuml
 from gpuimpute.imputation.methods import Outcome, published_method
 from gpuimpute.imputation.proximity_passes import Recipe
 from gpuimpute.imputation.work import Work
-from gpuimpute.parameters import check_choice, check_count
+from gpuimpute.parameters import check_choice, check_count, check_options
 from gpuimpute.proximity.fill import Rule
 from gpuimpute.table import as_label_table
 
 _ALL_DONORS = Recipe(Rule(n_neighbors=None, by_size=False, mean_vote=True), splitter="best")
 _EVERY_ROW: dict[str, Any] = {"max_fit_rows": None}
+_OPTIONS = list(RoughImputer().get_params())
+# The label is y, or there is none.
+_FOREST_OPTIONS = [name for name in _OPTIONS if name not in ("target", "supervised")] + ["forest"]
 
 
 class _Published(RoughImputer):
@@ -45,11 +48,13 @@ class _Published(RoughImputer):
 
 def rough_fix(X: Any, **options: Any) -> Any:
     """Fill each gap with its column's median, or its most frequent level."""
+    check_options("rough_fix", options, _OPTIONS)
     return RoughImputer(**_EVERY_ROW | options).fit_fill(X, keep_model=False).table
 
 
 def rf_impute(X: Any, y: Any, *, n_estimators: int = 300, max_iter: int = 5, **options: Any) -> Any:
     """Fill `X` from all donors, weighted by out-of-bag proximity in a forest that predicts `y`."""
+    check_options("rf_impute", options, _FOREST_OPTIONS)
     if n_gaps := int(as_label_table(y).gap_counts().sum()):
         raise InputError(f"y has {n_gaps:,} gaps; rf_impute_semisupervised fills those too")
     recipe = replace(_ALL_DONORS, out_of_bag=True)
@@ -60,6 +65,7 @@ def rf_impute_semisupervised(
     X: Any, y: Any, *, n_estimators: int = 500, max_iter: int = 1, **options: Any
 ) -> tuple[Any, Any]:
     """Return `X` filled by proximity, and `y` filled by a forest grown on the labelled rows."""
+    check_options("rf_impute_semisupervised", options, _FOREST_OPTIONS)
     imputer = _Published(_ALL_DONORS, n_estimators, max_iter, supervised=True, **options)
     return imputer.run(X, y), imputer.transduction_
 
@@ -74,6 +80,7 @@ def rf_impute_unsupervised(
     **options: Any,
 ) -> Any:
     """Fill `X` from the closest rows in a forest that tells real rows from synthetic ones."""
+    check_options("rf_impute_unsupervised", options, _FOREST_OPTIONS)
     recipe = Recipe(
         Rule(check_count("n_neighbors", n_neighbors), by_size=False),
         splitter="best",

@@ -70,6 +70,11 @@ def _as_array(X: Any, name: str) -> Any:
         raise InputError(f"{name} is sparse, which is not supported; pass {name}.toarray()")
     if _is(X, "polars", "LazyFrame"):
         raise InputError(f"{name} is a LazyFrame; pass {name}.collect()")
+    if _is(X, "dask.dataframe", "DataFrame"):
+        # NumPy would gather it whole, and lose its labels and dtypes.
+        raise InputError(
+            f"{name} is a Dask DataFrame, which only gpuimpute.impute takes; pass {name}.compute()"
+        )
     if isinstance(X, list | tuple | range):
         X = _from_lists(X)
     elif not isinstance(X, np.ndarray) and not _is(X, "cupy", "ndarray"):
