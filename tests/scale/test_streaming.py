@@ -1,6 +1,9 @@
 """Files with more rows than are fitted on, folders, and resuming."""
 
 import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +83,34 @@ def test_resume_skips_finished_files_and_ends_as_one_run_would(command, folder, 
     whole = command(f"{line} -o whole --seed {resumed['seed']}").summary
     assert pd.read_parquet("out").equals(pd.read_parquet("whole"))
     assert resumed["columns"] == whole["columns"]
+
+
+KILLED_IN_THE_FOURTH_FILE = """
+import os, signal, sys
+from gpuimpute.cli import main
+from gpuimpute.scale.tally import Tally
+
+count_fills = Tally.count_fills
+
+def count_or_die(*arguments):
+    if os.path.exists("out/2.parquet"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return count_fills(*arguments)
+
+Tally.count_fills = count_or_die
+main(sys.argv[1:])
+"""
+
+
+def test_resume_after_a_kill(command, folder):
+    line = "impute parts --method rough --max-fit-rows 300 --json"
+    arguments = [sys.executable, "-c", KILLED_IN_THE_FOURTH_FILE, *line.split(), "-o", "out"]
+    assert subprocess.run(arguments, capture_output=True).returncode == -signal.SIGKILL
+    assert len(list(Path("out").glob(".3.parquet.*.partial"))) == 1
+    resumed = command(f"{line} -o out --resume").summary
+    assert (resumed["n_files_skipped"], len(os.listdir("out"))) == (3, 6)
+    command(f"{line} -o whole --seed {resumed['seed']}")
+    assert pd.read_parquet("out").equals(pd.read_parquet("whole"))
 
 
 def test_resume_refuses_to_mix_two_jobs(command, folder, gappy):
