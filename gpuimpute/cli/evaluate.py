@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from dataclasses import replace
 from json import dumps
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -126,7 +127,7 @@ def evaluate(
     with progress(quiet, without="gpuimpute.imputation") as warnings:
         backend = get_backend(device, jobs, memory)
         logging.getLogger("gpuimpute").info("Reading %s", input)
-        with open_source(input, reading) as source:
+        with open_source(input, replace(reading, unused=tuple(drop or ()))) as source:
             named = {"--target": [target], "--groups": [] if groups is None else [groups]}
             for flag, names in (named | {"--drop": drop, "--categorical": categorical}).items():
                 locate(source.schema.names, names or [], flag)

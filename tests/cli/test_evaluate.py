@@ -97,3 +97,9 @@ def test_too_many_classes(command):
     Path("t.csv").write_text("x,y\n" + "".join(f"{i},k{i % 300}\n" for i in range(900)))
     err = command("evaluate t.csv --target y", status=2).err
     assert "'y' has 300 classes" in err and "another label" in err
+
+
+def test_a_dropped_column_need_not_be_readable(command):
+    Path("t.csv").write_text("x,share,y\n" + "".join(f"{i},{i}%,{i // 30}\n" for i in range(60)))
+    assert "'share'" in command("evaluate t.csv --target y", status=2).err
+    assert command("evaluate t.csv --target y --drop share --json").summary["score"] > 0.9

@@ -195,3 +195,10 @@ def test_help_loads_no_heavy_library():
 
 def test_version(command):
     assert command("--version").out == f"gpuimpute {gi.__version__}\n"
+
+
+def test_an_unknown_separator_is_not_passed_over(command):
+    Path("t.txt").write_text("a b\n1 2\nNA 2\n1 2\n")
+    assert "pass --sep" in command("impute t.txt -o out.txt").err
+    assert "warning" not in command("impute t.txt -o out.txt --sep", " ").err
+    assert Path("out.txt").read_text() == "a b\n1 2\n1 2\n1 2\n"

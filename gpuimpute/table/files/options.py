@@ -11,7 +11,7 @@ DEFAULT_MARKERS = ("NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "?", "#N/A"
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read a CSV file. Each field is the command's flag of the same name."""
+    """How to read a CSV file. Each field but `unused` is the command's flag of that name."""
 
     sep: str | None = None
     decimal: str = "."
@@ -22,6 +22,7 @@ class ReadOptions:
     encoding: str = "utf-8"
     na: tuple[str, ...] | None = None
     categorical: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()  # columns whose stray words do not matter
 
     def __post_init__(self) -> None:
         sep, thousands = self.sep, self.thousands

@@ -100,7 +100,8 @@ class CsvSource(Source):
         self.styles = []
         for survey in surveys:
             fitted = expected and expected.get(survey.name, expected.get(survey.position))
-            self.styles.append(survey.style(fitted or None, used=expected is None or bool(fitted)))
+            used = (expected is None or bool(fitted)) and survey.name not in options.unused
+            self.styles.append(survey.style(fitted or None, used=used))
         self.quoted = [survey.quoted for survey in surveys]
         self.markers = sum((survey.markers for survey in surveys), Counter())
         self.schema = pa.schema(zip(names, (style.type for style in self.styles), strict=True))
@@ -108,6 +109,10 @@ class CsvSource(Source):
             message = (
                 f"The last row of {label} is named {last_label!r}. Remove it if it holds sums."
             )
+            warnings.warn(message, GpuImputeWarning, stacklevel=2)
+        one_word = options.header and names[0].isalnum()  # so it holds no separator at all
+        if not (options.sep or one_word) and [style.kind for style in self.styles] == ["text"]:
+            message = f"{label} was read as one column of text. If it has more, pass --sep."
             warnings.warn(message, GpuImputeWarning, stacklevel=2)
         if options.header:
             self._doubt_header()
