@@ -26,6 +26,7 @@ from gpuimpute.models.forest import resolve_seed
 from gpuimpute.models.labels import read_column, read_labels
 
 _MAX_CLASSES_NAMED = 5
+_LARGEST_TARGET = 1e70  # an interval sums the fourth powers of errors
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,12 @@ class Study:
         if self.labels.n_classes == 1:
             only = self.labels.decode(np.flatnonzero(plan.labelled)[:1]).tolist()[0]
             raise InputError(f"y has only one class, {only!r}, so there is nothing to predict")
+        largest = np.nanmax(np.abs(self.labels.values))
+        if largest and not 1 / _LARGEST_TARGET < largest < _LARGEST_TARGET:
+            raise InputError(
+                f"y's values reach {largest:.3g}, and powers of such errors do not fit in float64; "
+                "rescale y"
+            )
         if name == "r2" and np.nanmin(self.labels.values) == np.nanmax(self.labels.values):
             raise InputError("y is constant, so r2 is not defined; use scoring 'rmse' or 'mae'")
         if plan.method == "bootstrap632+" and name in ("auc", "balanced_accuracy"):

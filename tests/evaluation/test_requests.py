@@ -133,6 +133,8 @@ def test_a_bootstrap_resample_may_leave_no_row_out():
         ({"y": np.zeros(150)}, "only one class"),
         ({"y": [None] * 150}, "0 labelled rows"),
         ({"y": np.linspace(0, 1, 150)}, "use a regressor"),
+        ({"y": np.linspace(0, 1e300, 150), "estimator": gi.RandomForestRegressor()}, "rescale y"),
+        ({"y": np.linspace(0, 1e-99, 150), "estimator": gi.RandomForestRegressor()}, "rescale y"),
         ({"estimator": LogisticRegression}, "not its class"),
         ({"estimator": StandardScaler()}, "fit and predict"),
         ({"executor": 4}, "submit"),
