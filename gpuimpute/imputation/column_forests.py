@@ -134,7 +134,7 @@ class ColumnGrower:
         chosen, bins = backend.to_device(columns), _bin(work, self.binning)
         targets, slopes = work.values[:, chosen], np.where(explained > _GOOD_HELPER, explained, 0.0)
         if n_classes.any():
-            targets, share, min_split = class_codes(backend, targets.T), 0.3, 10
+            targets, share, min_split = class_codes(backend, targets.T), 0.6, 8
         else:
             # The trees learn what the helper misses, halved to stay within [-1, 1].
             missed = targets - _helper(work)[:, chosen] * backend.to_device(slopes)

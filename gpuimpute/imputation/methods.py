@@ -14,7 +14,7 @@ import numpy as np
 from gpuimpute.imputation.blend import describe_blend, fit_blend
 from gpuimpute.imputation.column_forests import MAX_PREDICTORS, ColumnGrower
 from gpuimpute.imputation.held_out import N_FOLDS, Trial, start_trial
-from gpuimpute.imputation.helper import Helper, choose_predictors, fit_helper
+from gpuimpute.imputation.helper import choose_predictors, fit_helper
 from gpuimpute.imputation.proximity_passes import ProximityGrower, Recipe
 from gpuimpute.imputation.rough import fit_rough
 from gpuimpute.imputation.work import Stage, Work, logger
@@ -91,8 +91,7 @@ def blended_method(
         sources += ("proximity",)
     blend, fills = fit_blend(trial, sources)
 
-    stages: list[Stage] = [fit_rough(work), helper]
-    helper.run(work)
+    stages: list[Stage] = [fit_rough(work), fit_helper(work, layout.predictors, seed)]
     grower, with_gaps = ColumnGrower(work, predictors, seed), _with_gaps(work)
     work.estimates["columnwise"] = work.current
     for number in range(n_iter):
@@ -130,13 +129,14 @@ class _ProximityRun:
         self.stages: list[Stage] = [fit_rough(work)]
         self.grower = ProximityGrower(work, recipe, self.label, seed)
 
-    def start(self, helper: Helper, n_trees: int, wanted: np.ndarray) -> None:
+    def start(self, n_trees: int, wanted: np.ndarray) -> None:
         """Improve on the rough fix, which proximities tend to lock in: a gap set to the mode is
         routed as the mode. Categories start from trees that never split on them."""
-        predictors = choose_predictors(self.work, helper, self.informing, MAX_PREDICTORS)
+        helper = fit_helper(self.work, self.informing, self.seed)
         self.stages.append(helper)
         wanted = wanted & (self.work.layout.n_levels > 0) & ~self.is_label
         if wanted.any():
+            predictors = choose_predictors(self.work, helper, self.informing, MAX_PREDICTORS)
             forests = ColumnGrower(self.work, predictors, self.seed)
             for number in range(_CATEGORY_PASSES):
                 self.stages += forests.grow_pass(wanted, n_trees, number)[0]
@@ -162,8 +162,7 @@ def proximity_method(
     logger.info("Trying passes on hidden cells")
     trial, n_columns = start_trial(work, seed), len(work.layout.n_levels)
     run = _ProximityRun(trial.work, recipe, seed)
-    helper = fit_helper(trial.work, run.informing, seed)
-    run.start(helper, _early(n_trees), np.ones(n_columns, bool))
+    run.start(_early(n_trees), np.ones(n_columns, bool))
     by_pass = []
     for number in range(max_iter):
         if run.label is not None:
@@ -174,8 +173,7 @@ def proximity_method(
     fills = np.array(by_pass)[choices[trial.folds], np.arange(len(trial.folds))]
 
     n_iter, run = int(choices[-1]) + 1, _ProximityRun(work, recipe, seed)
-    helper.run(work)
-    run.start(helper, n_trees // 2 or 1, _with_gaps(work) | keep_model)
+    run.start(n_trees // 2 or 1, _with_gaps(work) | keep_model)
     sizes = [_early(n_trees) if early_stopping else n_trees] * (n_iter - 1) + [n_trees]
     _run_passes(run, sizes, _LABEL_TREES, keep_model)
     methods = ["forest" if is_label else "proximity" for is_label in run.is_label]
