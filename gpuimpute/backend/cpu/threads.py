@@ -11,7 +11,6 @@ import joblib
 
 # In rough nanoseconds: the work that pays for a thread, and the most between looks for Ctrl-C.
 _LEAST_COST, _MOST_COST = 300_000, 200_000_000
-_SPANS_A_THREAD = 16
 
 
 class Threads:
@@ -24,21 +23,22 @@ class Threads:
 
         `cost` is the rough time of one item, in nanoseconds.
         """
-        cost = max(cost, 1)
-        even = n if self.count == 1 else n // (self.count * _SPANS_A_THREAD)
-        size = max(1, min(max(even, _LEAST_COST // cost), _MOST_COST // cost))
-        firsts = iter(range(0, n, size))
-        lock, stop = threading.Lock(), threading.Event()
+        least, most = (max(1, limit // max(cost, 1)) for limit in (_LEAST_COST, _MOST_COST))
+        # Ranges shrink as the work runs out, so that the threads finish together.
+        shares = 1 if self.count == 1 else 3 * self.count
+        lock, stop, taken = threading.Lock(), threading.Event(), 0
 
         def spans() -> Iterator[tuple[int, int]]:
+            nonlocal taken
             while not stop.is_set():
                 with lock:
-                    first = next(firsts, None)
-                if first is None:
+                    first = taken
+                    last = taken = min(first + min(max((n - first) // shares, least), most), n)
+                if first == last:
                     return
-                yield first, min(first + size, n)
+                yield first, last
 
-        n_others = min(self.count, -(-n // size)) - 1
+        n_others = min(self.count, -(-n // least)) - 1
         if n_others < 1:
             work(spans())
             return
