@@ -12,7 +12,8 @@ from bench import cases, draw
 from bench.context import Context
 
 TABLES = ("letter", "shuttle", "spam", "satellite")
-N_REPEATS = 3
+N_REPEATS = 9
+N_IMPUTE_REPEATS = 3
 
 
 def measure(table: str, data: str, quick: bool) -> dict[str, Any]:
@@ -40,7 +41,22 @@ def measure(table: str, data: str, quick: bool) -> dict[str, Any]:
             seconds.append(time.perf_counter() - start)
             accuracies.append(model.score(X[test], y[test]))
         result[name] = {"seconds": np.median(seconds), "accuracy": np.mean(accuracies)}
-    return result
+    return result | {"impute gain": _impute_gain(X[:10_000])}
+
+
+def _impute_gain(X: np.ndarray) -> float:
+    """The default imputer's time on one thread over its time on two."""
+    import gpuimpute as gi
+
+    masked = np.where(np.random.default_rng(0).random(X.shape) < 0.2, np.nan, X)
+    gi.impute(masked[:300], device="cpu")
+    seconds = np.empty((N_IMPUTE_REPEATS, 2))
+    for seed, threads in np.ndindex(seconds.shape):
+        start = time.perf_counter()
+        gi.impute(masked, n_jobs=threads + 1, random_state=seed, device="cpu")
+        seconds[seed, threads] = time.perf_counter() - start
+    one, two = np.median(seconds, axis=0)
+    return one / two
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -55,7 +71,7 @@ def render(result: dict[str, Any], folder: Path) -> str:
     rows = []
     for table, outcome in result.items():
         if outcome["status"] != "ok":
-            rows.append([table, draw.why(outcome), *[""] * 5])
+            rows.append([table, draw.why(outcome), *[""] * 6])
             continue
         theirs, one, two = (outcome[k] for k in ("scikit-learn", "one thread", "two threads"))
         rows.append(
@@ -65,9 +81,12 @@ def render(result: dict[str, Any], folder: Path) -> str:
                 draw.seconds(one["seconds"]),
                 f"**{theirs['seconds'] / one['seconds']:.1f}**",
                 f"{one['seconds'] / two['seconds']:.2f}",
+                f"{outcome['impute gain']:.2f}",
                 f"{theirs['accuracy']:.2%}",
                 f"{one['accuracy']:.2%}",
             ]
         )
     times = ["scikit-learn's fit", "Our fit", "Times as fast", "Gain from a second thread"]
-    return draw.table(["Table", *times, "scikit-learn's accuracy", "Our accuracy"], rows)
+    return draw.table(
+        ["Table", *times, "The same for `impute`", "scikit-learn's accuracy", "Our accuracy"], rows
+    )
