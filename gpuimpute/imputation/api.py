@@ -31,8 +31,8 @@ def make_imputer(method: str = "auto", **options: Any) -> Imputer:
         forest = check_choice("forest", options.pop("forest", "auto"), "auto", "cuml", "native")
         if forest == "cuml":
             raise InputError(
-                f"forest='cuml' needs method='proximity'; method={method!r} uses only the "
-                "built-in forest"
+                f"forest='cuml' needs method='auto' or 'proximity'; method={method!r} grows no "
+                "proximity forest"
             )
     check_options(f"method={method!r}", options, known)
     return imputer.set_params(**options)

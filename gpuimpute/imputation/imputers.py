@@ -90,7 +90,6 @@ class ColumnwiseImputer(Imputer):
 
     n_estimators: int
     max_iter: int
-    _with_proximity = False
 
     def __init__(
         self,
@@ -115,16 +114,52 @@ class ColumnwiseImputer(Imputer):
     def _learn(self, work: Work, keep_model: bool) -> Outcome:
         n_trees = check_count("n_estimators", self.n_estimators)
         max_iter = check_count("max_iter", self.max_iter)
-        return blended_method(work, self.seed_, keep_model, n_trees, max_iter, self._with_proximity)
+        return blended_method(work, self.seed_, keep_model, n_trees, max_iter, self._recipe(work))
+
+    def _recipe(self, work: Work) -> Recipe | None:
+        """How the proximity pass is made, if there is one."""
+        return None
 
 
 class AutoImputer(ColumnwiseImputer):
     """Blend the column-wise fill, a proximity fill and the rough fix, as hidden cells favour.
 
-    It takes the parameters of `ColumnwiseImputer`.
+    Parameters
+    ----------
+    n_estimators, max_iter : int
+        As for `ColumnwiseImputer`.
+    forest : "auto", "cuml" or "native"
+        "cuml" grows the proximity forest with cuML's best splits. The others use random splits.
     """
 
-    _with_proximity = True
+    forest: str
+
+    def __init__(
+        self,
+        n_estimators: int = 48,
+        *,
+        max_iter: int = 4,
+        forest: str = "auto",
+        categorical: Any = None,
+        columns: Any = None,
+        predictors: Any = None,
+        target: Any = None,
+        supervised: bool = False,
+        add_indicator: bool = False,
+        max_fit_rows: int | None = DEFAULT_FIT_ROWS,
+        memory: int | str | None = None,
+        device: str = "auto",
+        random_state: Any = None,
+        n_jobs: int | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def _recipe(self, work: Work) -> Recipe:
+        cuml = uses_cuml(self.forest, work.backend, lacking=None, preferred=False)
+        self.forest_ = "cuml" if cuml else "native"
+        rule = Rule(n_neighbors=20, by_size=True)
+        return Recipe(rule, splitter="best" if cuml else "random", cuml=cuml)
 
 
 class ProximityImputer(Imputer):

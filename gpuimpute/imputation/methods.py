@@ -18,12 +18,10 @@ from gpuimpute.imputation.helper import choose_predictors, fit_helper
 from gpuimpute.imputation.proximity_passes import ProximityGrower, Recipe
 from gpuimpute.imputation.rough import fit_rough
 from gpuimpute.imputation.work import Stage, Work, logger
-from gpuimpute.proximity.fill import Rule
 
 _LEAST_GAIN = 0.03  # in out-of-bag loss, for another column-wise pass to be worth its time
 _CATEGORY_PASSES = 2
 _LABEL_TREES = 200
-_AUTO_RECIPE = Recipe(Rule(n_neighbors=20, by_size=True))
 
 
 @dataclass
@@ -68,9 +66,9 @@ def rough_method(work: Work, seed: int) -> Outcome:
 
 
 def blended_method(
-    work: Work, seed: int, keep_model: bool, n_trees: int, max_iter: int, with_proximity: bool
+    work: Work, seed: int, keep_model: bool, n_trees: int, max_iter: int, recipe: Recipe | None
 ) -> Outcome:
-    """The helper, passes of column forests, perhaps one proximity pass, and a blend of them."""
+    """The helper, passes of column forests, a proximity pass given a `recipe`, and their blend."""
     layout, every = work.layout, np.ones(len(work.layout.n_levels), bool)
     logger.info("Trying the methods on hidden cells")
     trial = start_trial(work, seed)
@@ -86,8 +84,8 @@ def blended_method(
             break
         n_iter, previous = n_iter + 1, losses
     sources: tuple[str, ...] = ("columnwise", "helper", "mean")
-    if with_proximity:
-        ProximityGrower(trial.work, _AUTO_RECIPE, None, seed).grow_pass(n_trees // 2 or 1, 0)
+    if recipe is not None:
+        ProximityGrower(trial.work, recipe, None, seed).grow_pass(n_trees // 2 or 1, 0)
         sources += ("proximity",)
     blend, fills = fit_blend(trial, sources)
 
@@ -99,9 +97,9 @@ def blended_method(
         last = number == n_iter - 1
         wanted = every if last and keep_model else with_gaps
         stages += grower.grow_pass(wanted, n_trees if last else _early(n_trees), number)[0]
-    if with_proximity:
+    if recipe is not None:
         logger.info("Proximity forest")
-        proximity = ProximityGrower(work, _AUTO_RECIPE, None, seed)
+        proximity = ProximityGrower(work, recipe, None, seed)
         stages.append(proximity.stage([proximity.grow_pass(n_trees, 0)]))
     blend.run(work)
 

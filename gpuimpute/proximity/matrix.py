@@ -14,7 +14,7 @@ from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError, MemoryLimitError
 from gpuimpute.models.binning import MAX_EDGES, Binning, fit_binning
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch, resolve_seed, spawn_seeds
-from gpuimpute.parameters import check_count
+from gpuimpute.parameters import check_choice, check_count
 from gpuimpute.table import MAX_FIT_ROWS, Table, as_label_table, as_table, encode, infer_schema
 
 LEAF_CAP = 512  # candidates taken from one leaf; it keeps duplicates from costing quadratic time
@@ -72,8 +72,7 @@ def proximity_matrix(
     check_count("n_estimators", n_estimators, most=MAX_TREES)
     if n_neighbors is not None:
         check_count("n_neighbors", n_neighbors)
-    if synthetic not in ("marginal", "hypercube"):
-        raise InputError(f"synthetic={synthetic!r} is not one of 'marginal' or 'hypercube'")
+    check_choice("synthetic", synthetic, "marginal", "hypercube")
     backend = get_backend(device, n_jobs, memory)
     _refuse_if_too_large(backend, table.n_rows, n_neighbors, n_estimators, memory)
     seed = resolve_seed(random_state)

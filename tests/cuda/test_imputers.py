@@ -62,9 +62,13 @@ def test_published_procedures_equal_the_cpu(cuda, penguins, preset):
         assert_equal(*pair)
 
 
-@pytest.mark.parametrize("target", [None, "species", "body_mass_g"])
-def test_model_from_cuml_forests_applies_on_the_cpu(cuml, penguins, target, tmp_path):
-    imputer = gi.ProximityImputer(forest="cuml", target=target, **FEW).fit(penguins.iloc[::3])
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [(gi.ProximityImputer, target) for target in (None, "species", "body_mass_g")]
+    + [(gi.AutoImputer, None)],
+)
+def test_model_from_cuml_forests_applies_on_the_cpu(cuml, penguins, kind, target, tmp_path):
+    imputer = kind(forest="cuml", target=target, **FEW).fit(penguins.iloc[::3])
     assert (imputer.forest_, bool(cuml)) == ("cuml", True)
     imputer.save(tmp_path / "model")
     stored, new = gi.load(tmp_path / "model").set_params(device="cpu"), penguins.iloc[1::9]
@@ -73,7 +77,8 @@ def test_model_from_cuml_forests_applies_on_the_cpu(cuml, penguins, target, tmp_
 
 def test_auto_takes_cuml_only_for_settings_that_it_has(cuml, penguins):
     table = penguins.iloc[::4].dropna(subset="species")
-    assert gi.ProximityImputer(**FEW).fit(table).forest_ == "native"
+    for kind in (gi.ProximityImputer, gi.AutoImputer):
+        assert kind(**FEW).fit(table).forest_ == "native"
     gi.rf_impute(table.drop(columns="species"), table.species, n_estimators=3)
     assert not cuml
     gi.rf_impute_unsupervised(table, n_estimators=3)

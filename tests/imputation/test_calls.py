@@ -18,7 +18,7 @@ Y = pd.Series(["p", "p", "q", "q"])
         (lambda: gi.impute(X.to_numpy(), target=np.array([0, 0, 0, 0])), "4 values"),
         (lambda: gi.RoughImputer(target="a", supervised=True).fit(X, Y), "two labels"),
         (lambda: gi.impute(X, forest="cml"), "forest='cml' is not one of"),
-        (lambda: gi.impute(X, forest="cuml"), "needs method='proximity'"),
+        (lambda: gi.impute(X, method="columnwise", forest="cuml"), "no proximity forest"),
         (lambda: gi.rough_fix(X, seed=1), "rough_fix has no option 'seed'.*random_state"),
         (lambda: gi.rf_impute(X, Y, target="a"), "rf_impute has no option 'target'"),
         (lambda: gi.rf_impute_semisupervised(X, Y, ntree=5), "has no option 'ntree'"),
