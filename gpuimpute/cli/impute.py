@@ -99,9 +99,11 @@ def impute(
     chosen |= {"categorical": categorical, "max_fit_rows": max_fit_rows}
     settings: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
     if draws:
-        others = {"--method": method != "auto", "--forest": forest == "cuml", "--report": report}
+        others: dict[str, object] = {"--method": method != "auto", "--report": report}
+        others |= {"--forest": forest not in ("auto", "native")}
+        others |= {"--workers": workers, "--scheduler": scheduler}
         others |= {"--save-model": save_model, "--indicators": indicators, "--resume": resume}
-        for flag, given in (others | {"--workers": workers, "--scheduler": scheduler}).items():
+        for flag, given in others.items():
             if given:
                 raise InputError(f"{flag} cannot be combined with --draws.")
     else:
