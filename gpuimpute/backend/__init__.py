@@ -32,10 +32,10 @@ def get_backend(
         from gpuimpute.backend import cuda
 
         if device != "auto":
-            return cuda.open_cuda(int(match[1] or 0), size)
+            return cuda.open_cuda(int(match[1] or 0), n_jobs, size)
         if cuda.gpu_present():
             try:
-                return cuda.open_cuda(0, size)
+                return cuda.open_cuda(0, n_jobs, size)
             except DeviceError as error:
                 message = f"Using the CPU although there is a GPU: {error}"
                 warnings.warn(message, GpuImputeWarning, stacklevel=2)

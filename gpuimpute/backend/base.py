@@ -34,6 +34,7 @@ class Backend(ABC):
     xp: Any
     name: str  # "cpu" or "cuda"
     description: str  # for people: the card's name, or the number of threads
+    n_jobs: int | None  # CPU threads, which also bounds a GPU job's work on the host
     budget: int  # bytes that one workspace may take; it never changes a result
 
     @abstractmethod

@@ -107,7 +107,7 @@ def _score_levels(codes: np.ndarray, n_levels: int, others: np.ndarray) -> np.nd
 def fit_helper(work: Work, informing: np.ndarray, seed: int) -> Helper:
     """Fit the helper on the columns in (p,) bool `informing`. Others are expected at their mean."""
     backend, n_levels = work.backend, work.layout.n_levels
-    host = backend if isinstance(backend, CpuBackend) else CpuBackend()
+    host = CpuBackend(backend.n_jobs)
     rng = np.random.default_rng(spawn_seeds(seed, 1, HELPER))
     most = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(n_levels)))
     # One thread, because a sum that BLAS splits among threads depends on their number.

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import gpuimpute as gi
+from gpuimpute.backend.cpu.threads import Threads
 
 FEW = {"n_estimators": 4, "max_iter": 2, "random_state": 3}
 IMPUTERS = {
@@ -112,3 +113,16 @@ def test_a_further_pass_copies_no_table(cuda, counters):
     assert two.syncs - one.syncs <= 2 * 6 + 2
     assert two.bytes_to_host - one.bytes_to_host <= 2 * hidden_bytes
     assert two.bytes_to_device - one.bytes_to_device <= 4 * hidden_bytes
+
+
+@pytest.mark.parametrize("n_jobs", [1, 3])
+def test_work_on_the_host_keeps_to_n_jobs(cuda, penguins, monkeypatch, n_jobs):
+    counts, share = set(), Threads.share
+
+    def counting(self, *args):
+        counts.add(self.count)
+        share(self, *args)
+
+    monkeypatch.setattr(Threads, "share", counting)
+    gi.AutoImputer(device="cuda", n_jobs=n_jobs, **FEW).fit(penguins.iloc[::4])
+    assert counts == {n_jobs}

@@ -21,6 +21,7 @@ class CpuBackend(Backend):
     name = "cpu"
 
     def __init__(self, n_jobs: int | None = None, memory: int | None = None) -> None:
+        self.n_jobs = n_jobs
         self.threads = Threads(n_jobs)
         self.description = f"CPU, {self.threads.count} thread{'s' * (self.threads.count > 1)}"
         self.budget = min(_DEFAULT_BUDGET, (memory or free_host_memory()) // 4)

@@ -22,21 +22,8 @@ def gpu_present() -> bool:
     return not _gpus_hidden() and _driver_shows_gpu()
 
 
-def open_cuda(ordinal: int | None = None, memory: int | None = None) -> Backend:
-    """Make a GPU the calling thread's current device, and return a backend on it.
-
-    Parameters
-    ----------
-    ordinal : int, optional
-        The GPU's number. By default, CuPy's current device.
-    memory : int, optional
-        Bytes that a workspace may take. By default, a share of the GPU's free memory.
-
-    Raises
-    ------
-    DeviceError
-        If the GPU cannot be used. The message says why.
-    """
+def open_cuda(ordinal: int, n_jobs: int | None, memory: int | None) -> Backend:
+    """Make a GPU the thread's current device and return a backend on it, or raise DeviceError."""
     try:
         import cupy
     except ImportError as error:
@@ -55,7 +42,7 @@ def open_cuda(ordinal: int | None = None, memory: int | None = None) -> Backend:
             f"cannot use CUDA: {_gist(error)}; update the driver to suit CuPy's CUDA version, "
             f"{_OR_CPU}"
         ) from error
-    if ordinal is not None and ordinal >= n_devices:
+    if ordinal >= n_devices:
         raise DeviceError(
             f"cannot use cuda:{ordinal}: {n_devices} GPU(s) are visible, numbered from 0"
         )
@@ -65,7 +52,7 @@ def open_cuda(ordinal: int | None = None, memory: int | None = None) -> Backend:
     try:
         device = cupy.cuda.Device(ordinal)
         device.use()
-        backend = CudaBackend(cupy, device.id, memory)
+        backend = CudaBackend(cupy, device.id, n_jobs, memory)
         backend.kernels.load("bin_values")  # A missing or unsuitable NVRTC shows up here,
         cupy.arange(1)  # and missing CUDA headers here: only CuPy's own kernels need them.
     except (RuntimeError, OSError, MemoryError, cupy.cuda.compiler.CompileException) as error:

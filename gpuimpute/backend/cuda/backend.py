@@ -53,7 +53,8 @@ def retrying(primitive: _Primitive) -> _Primitive:
 class CudaBackend(Backend):
     name = "cuda"
 
-    def __init__(self, cupy: Any, ordinal: int, memory: int | None = None) -> None:
+    def __init__(self, cupy: Any, ordinal: int, n_jobs: int | None, memory: int | None) -> None:
+        self.n_jobs = n_jobs
         self._cupy = cupy
         self.kernels = Kernels(cupy)
         self._device = cupy.cuda.Device(ordinal)
