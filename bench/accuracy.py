@@ -13,7 +13,11 @@ from bench.context import Context, attempt
 
 IMPUTERS = {"auto": "AutoImputer", "proximity": "ProximityImputer"}
 KINDS = ("numeric", "categorical")
-GROUPS = {"main": "Eight tables, 20% hidden", "other": "Seven more tables, 10% and 40% hidden"}
+GROUPS = {
+    "main": "Eight tables, 20% hidden",
+    "other": "Seven more tables, 10% and 40% hidden",
+    "unseen": "Seventeen tables that no default was chosen on, 20% hidden",
+}
 
 
 def fit(method: str, masked: pd.DataFrame) -> tuple[pd.DataFrame, Any]:
@@ -61,7 +65,7 @@ def noise(n_rows: int) -> dict[str, Any]:
 def run(context: Context) -> dict[str, Any]:
     known = reference.load()
     result: dict[str, Any] = {}
-    for group, members in (("main", cases.MAIN), ("other", cases.OTHER)):
+    for group, members in (("main", cases.MAIN), ("other", cases.OTHER), ("unseen", cases.UNSEEN)):
         result[group] = {}
         for case in members[:4] if context.quick else members:
             context.log(case.name)
@@ -102,7 +106,7 @@ def _group_table(group: dict[str, Any]) -> str:
 
 
 def _plot(result: dict[str, Any], folder: Path) -> str:
-    everything = result["main"] | result["other"]
+    everything = {name: row for group in GROUPS for name, row in result[group].items()}
     names = list(everything)
     canvas, axes = draw.figure(1, 2, sharey=True)
     canvas.set_figheight(1.6 + 0.22 * len(names))

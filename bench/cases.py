@@ -59,7 +59,27 @@ OTHER = tuple(
     )
     for rate in (0.1, 0.4)
 )
-BY_NAME = {case.name: case for case in MAIN + OTHER}
+# No default was chosen on these. Move a table to OTHER before tuning on it.
+UNSEEN = (
+    Case("glass"),
+    Case("sonar"),
+    Case("ionosphere"),
+    Case("vowel"),
+    Case("votes"),
+    Case("ozone"),
+    Case("cars93", drop=("Model", "Make")),
+    Case("crabs"),
+    Case("quakes"),
+    Case("churn"),
+    Case("meats"),
+    Case("cells"),
+    Case("sacramento", drop=("zip",)),
+    Case("hpc"),
+    Case("ames"),
+    Case("stackoverflow"),
+    Case("income"),
+)
+BY_NAME = {case.name: case for case in MAIN + OTHER + UNSEEN}
 
 
 def categorical(frame: pd.DataFrame) -> list[str]:

@@ -1,4 +1,4 @@
-"""missForest's errors on the cases of the accuracy suite, kept because they take half an hour.
+"""missForest's errors on the cases of the accuracy suite, kept because they take an hour.
 
 ``python -m bench.reference --data DIR [CASE...]`` measures them again.
 """
