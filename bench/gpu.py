@@ -25,7 +25,7 @@ from gpuimpute.errors import DeviceError
 
 TIME_LIMIT = 460  # seconds; a case that would start too late is named as skipped
 CHECK_LIMIT = 150
-KERNEL_TESTS = ("tests/cuda/test_grow.py", "tests/cuda/test_primitives.py")
+KERNEL_TESTS = ("tests/backend/cuda/test_grow.py", "tests/backend/cuda/test_primitives.py")
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 
 ONE_PASS_GPU, ONE_PASS_CPU = "One proximity pass, 1,000,000 x 50", "The same on all CPU cores"

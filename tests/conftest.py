@@ -9,7 +9,7 @@ import pytest
 
 import gpuimpute.backend.cuda as cuda_package
 from gpuimpute.backend.cuda.sources import all_sources
-from tests.emulator import arrays, kernels, module
+from tests.backend.emulator import arrays, kernels, module
 
 IN_CI = os.environ.get("CI", "").lower() == "true"
 _executed = set()

@@ -35,10 +35,10 @@ def apply(
     """Fill new rows with a stored model."""
     from gpuimpute.cli.run import Run
     from gpuimpute.cli.summary import summarise
-    from gpuimpute.imputation.storage import load
-    from gpuimpute.scale.jobs import describe_device, expected_styles, write_applied
+    from gpuimpute.imputation.saving import load
+    from gpuimpute.io import access
+    from gpuimpute.jobs.files import describe_device, expected_styles, write_applied
     from gpuimpute.table import align, as_table
-    from gpuimpute.table.files import access
 
     run = Run(input, output, mask, device, jobs, memory, resume, workers, scheduler)
     run.check_paths(reads={"MODEL": model})
@@ -63,6 +63,6 @@ def apply(
                 used = (
                     cluster.call(describe_device, options) if cluster else describe_device(options)
                 )
-                tally = write_applied(imputer, source, target, cluster)
-            summary = summarise(source, [output], tally, imputer)
+                counts = write_applied(imputer, source, target, cluster)
+            summary = summarise(source, [output], counts, imputer)
     run.finish(summary | {"device": used, "model": model}, json)

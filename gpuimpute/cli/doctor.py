@@ -15,7 +15,7 @@ CHECK_FAILED = 1
 
 def doctor(device: options.Device = "auto", as_json: options.Json = False) -> None:
     """List what is installed, and check the GPU's answers against the CPU's."""
-    from gpuimpute.diagnosis import diagnose, installed_versions
+    from gpuimpute.cli.diagnosis import diagnose, installed_versions
 
     versions = installed_versions()
     if not as_json:

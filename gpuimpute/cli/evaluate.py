@@ -104,7 +104,7 @@ def evaluate(
     """Estimate how well a column can be predicted from the others."""
     from gpuimpute.backend import get_backend
     from gpuimpute.evaluation.estimate import select_model
-    from gpuimpute.table.files import locate, open_source
+    from gpuimpute.io import locate, open_source
     from gpuimpute.table.limits import MAX_FIT_ROWS, check_limit
 
     started = time.monotonic()
@@ -169,7 +169,7 @@ def evaluate(
 
 
 def _check_report(report: str, input: str) -> None:
-    from gpuimpute.table.files import access
+    from gpuimpute.io import access
 
     if not report or report == access.STREAM:
         raise InputError(f"--report needs the name of a file; got {report!r}.")
@@ -224,7 +224,7 @@ def _make(name: str, task: str, trees: int, impute: str | None, declared: list[s
     model = choices[name].set_params(categorical=declared)
     if impute is None:
         return model
-    from gpuimpute.imputation.api import make_imputer
+    from gpuimpute.imputation.imputers import make_imputer
 
     return make_pipeline(make_imputer(impute, categorical=declared), model)
 

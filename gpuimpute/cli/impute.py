@@ -11,7 +11,7 @@ from gpuimpute.errors import InputError
 
 if TYPE_CHECKING:
     from gpuimpute.cli.run import Run
-    from gpuimpute.table.files import Source
+    from gpuimpute.io import Source
 
 Target = Annotated[
     str | None,
@@ -80,7 +80,7 @@ def impute(
 ) -> None:
     """Fill the gaps in a table."""
     from gpuimpute.cli.run import Run
-    from gpuimpute.table.files import locate
+    from gpuimpute.io import locate
 
     run = Run(input, output, mask, device, jobs, memory, resume, workers, scheduler)
     run.check_paths(writes={"--save-model": save_model, "--report": report})
@@ -132,10 +132,10 @@ def _fill(
     report: str | None,
 ) -> dict[str, Any]:
     from gpuimpute.cli.summary import summarise
-    from gpuimpute.imputation.api import make_imputer
-    from gpuimpute.models.forest import resolve_seed
-    from gpuimpute.scale.folders import FolderJob
-    from gpuimpute.scale.jobs import fit_source, write_fit
+    from gpuimpute.imputation.imputers import make_imputer
+    from gpuimpute.jobs.files import fit_source, write_fit
+    from gpuimpute.jobs.folders import FolderJob
+    from gpuimpute.seeds import resolve_seed
 
     if report:
         # Now, so that a missing extra is found before the work.
@@ -151,11 +151,11 @@ def _fill(
         fit = fit_source(imputer, source, run.n_bytes, save_model is not None, workers)
         if save_model:
             fit.imputer.save(save_model)
-        tally = write_fit(fit, source, target, workers)
+        counts = write_fit(fit, source, target, workers)
     if report:
         filled = (fit.filled or fit.imputer.fill(fit.rows)).table
         impute_report(report, fit.rows, filled, fit.imputer, sampled_from=source.n_rows)
-    summary = summarise(source, [run.output], tally, fit.imputer)
+    summary = summarise(source, [run.output], counts, fit.imputer)
     return summary | {"n_rows_fitted": len(fit.rows), "model": save_model, "report": report}
 
 
@@ -171,11 +171,11 @@ def _draw(
 
     from gpuimpute.backend import get_backend
     from gpuimpute.cli.summary import summarise
-    from gpuimpute.imputation.api import make_imputer
-    from gpuimpute.imputation.multiple import multiple_impute
-    from gpuimpute.models.forest import resolve_seed
-    from gpuimpute.scale.jobs import COPIES_TO_FIT, check_room, write_table
-    from gpuimpute.table.files import access
+    from gpuimpute.imputation.imputers import make_imputer
+    from gpuimpute.io import access
+    from gpuimpute.jobs.files import COPIES_TO_FIT, check_room, write_table
+    from gpuimpute.seeds import resolve_seed
+    from gpuimpute.uncertainty.multiple import multiple_impute
 
     limit = settings.pop("max_fit_rows", make_imputer("auto").max_fit_rows)
     if source.n_rows > limit:
@@ -196,7 +196,7 @@ def _draw(
     seed = resolve_seed(seed)
     tables = multiple_impute(source.read(), draws, **settings, **run.computing(), random_state=seed)
     for table, target in zip(tables, targets, strict=True):
-        tally = write_table(table, source, target, seed)
-    summary = summarise(source, [each.output for each in runs], tally)
+        counts = write_table(table, source, target, seed)
+    summary = summarise(source, [each.output for each in runs], counts)
     device = get_backend(**run.computing()).description
     return summary | {"method": "draws", "seed": seed, "device": device, "forest": "native"}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from gpuimpute.table.files import ReadOptions
+    from gpuimpute.io import ReadOptions
 
 Input = Annotated[
     str,
@@ -94,7 +94,7 @@ def read_options(
     categorical: list[str] | None = None,
 ) -> ReadOptions:
     """Gather the flags that say how a CSV file is read."""
-    from gpuimpute.table.files import ReadOptions
+    from gpuimpute.io import ReadOptions
 
     return ReadOptions(
         sep="\t" if sep in ("tab", "\\t") else sep,

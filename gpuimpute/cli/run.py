@@ -19,14 +19,14 @@ from gpuimpute.backend import get_backend
 from gpuimpute.cli.console import progress
 from gpuimpute.cli.summary import print_summary
 from gpuimpute.errors import InputError
-from gpuimpute.scale.folders import FolderJob
-from gpuimpute.scale.streaming import Output, chunk_bytes
-from gpuimpute.table.files import ReadOptions, Source, access, open_source
-from gpuimpute.table.files.sources import Expected, FolderSource
-from gpuimpute.table.files.writers import check_format, is_parquet, names_a_file
+from gpuimpute.io import ReadOptions, Source, access, open_source
+from gpuimpute.io.sources import Expected, FolderSource
+from gpuimpute.io.writers import check_format, is_parquet, names_a_file
+from gpuimpute.jobs.folders import FolderJob
+from gpuimpute.jobs.streaming import Output, chunk_bytes
 
 if TYPE_CHECKING:
-    from gpuimpute.scale.cluster import Workers
+    from gpuimpute.jobs.cluster import Workers
 
 logger = logging.getLogger("gpuimpute")
 
@@ -99,7 +99,7 @@ class Run:
         """The imputer's options that never change a result."""
         jobs = self.jobs
         if self.workers and jobs is None:
-            from gpuimpute.scale.cluster import threads_per_worker
+            from gpuimpute.jobs.cluster import threads_per_worker
 
             jobs = threads_per_worker(self.workers)
         return {"device": self.device, "n_jobs": jobs, "memory": self.memory}
@@ -126,7 +126,7 @@ class Run:
     def cluster(self) -> AbstractContextManager[Workers | None]:
         if not (self.workers or self.scheduler):
             return nullcontext()
-        from gpuimpute.scale.cluster import connect
+        from gpuimpute.jobs.cluster import connect
 
         return connect(self.scheduler, self.workers, self.device)
 

@@ -14,8 +14,8 @@ from gpuimpute._version import __version__
 from gpuimpute.cli.console import make_console, printable
 
 if TYPE_CHECKING:
-    from gpuimpute.scale.tally import Tally
-    from gpuimpute.table.files import Source
+    from gpuimpute.io import Source
+    from gpuimpute.jobs.counts import FillCounts
 
 MAX_LISTED = 30
 MAX_NAMED = 8
@@ -31,19 +31,19 @@ _REASONS = {
 
 
 def summarise(
-    source: Source, outputs: list[str], tally: Tally, imputer: Any = None
+    source: Source, outputs: list[str], counts: FillCounts, imputer: Any = None
 ) -> dict[str, Any]:
     """Describe a run in JSON's types."""
     names = source.schema.names
     columns: list[dict[str, Any]] = [
         {
             "name": name,
-            "n_gaps": tally.gaps[name],
-            "n_filled": tally.filled[name],
-            "n_fallback": tally.fallback[name],
-            "n_unseen": tally.unseen[name],
-            "unseen": tally.examples.get(name, []),
-            "n_outside": tally.outside[name],
+            "n_gaps": counts.gaps[name],
+            "n_filled": counts.filled[name],
+            "n_fallback": counts.fallback[name],
+            "n_unseen": counts.unseen[name],
+            "unseen": counts.examples.get(name, []),
+            "n_outside": counts.outside[name],
             **dict.fromkeys(("method", "metric", "error", "baseline_error", "passed_through")),
         }
         for name in names
@@ -53,12 +53,12 @@ def summarise(
         "outputs": outputs,
         "n_rows": source.n_rows,
         "n_columns": len(names),
-        "n_gaps": tally.gaps.total(),
-        "n_filled": tally.filled.total(),
-        "n_left": tally.left.total(),
-        "n_empty_rows": tally.n_empty_rows,
-        "n_files": tally.n_files,
-        "n_files_skipped": tally.n_files_skipped,
+        "n_gaps": counts.gaps.total(),
+        "n_filled": counts.filled.total(),
+        "n_left": counts.left.total(),
+        "n_empty_rows": counts.n_empty_rows,
+        "n_files": counts.n_files,
+        "n_files_skipped": counts.n_files_skipped,
         "markers": dict(source.markers.most_common()),
         "columns": columns,
         "versions": {"gpuimpute": __version__, "python": platform.python_version()}

@@ -22,8 +22,8 @@ from gpuimpute.evaluation.running import Fits, run_plan
 from gpuimpute.evaluation.scores import SCORES, choose_score
 from gpuimpute.evaluation.tally import Tally
 from gpuimpute.models.base import BatchedModel
-from gpuimpute.models.forest import resolve_seed
 from gpuimpute.models.labels import read_column, read_labels
+from gpuimpute.seeds import resolve_seed
 
 _MAX_CLASSES_NAMED = 5
 _LARGEST_TARGET = 1e70  # an interval sums the fourth powers of errors

@@ -1,1 +1,1 @@
-"""The imputers: their stages, their held-out scores, their draws and their stored form."""
+"""The imputers, the stages that they are made of, and their scoring."""

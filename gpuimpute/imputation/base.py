@@ -12,12 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 from gpuimpute.backend import Backend, get_backend
 from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError
-from gpuimpute.imputation.footprint import check_fill, check_fit
-from gpuimpute.imputation.manners import INDICATOR, Transformer, warn_caller
+from gpuimpute.imputation.memory import check_fill, check_fit
 from gpuimpute.imputation.methods import Outcome
-from gpuimpute.imputation.work import Layout, Work, move, show_progress
-from gpuimpute.models.forest import resolve_seed
+from gpuimpute.imputation.stages.base import Layout, Work, move, show_progress
+from gpuimpute.imputation.transformer import INDICATOR, Transformer, warn_caller
 from gpuimpute.parameters import check_count
+from gpuimpute.seeds import resolve_seed
 from gpuimpute.table import (
     MAX_COLUMNS,
     MAX_FIT_ROWS,
@@ -122,7 +122,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
 
     def save(self, path: Any) -> None:
         """Write the fitted imputer to a file that `gpuimpute.load` reads."""
-        from gpuimpute.imputation.storage import save
+        from gpuimpute.imputation.saving import save
 
         save(self, path)
 

@@ -28,9 +28,9 @@ from gpuimpute.backend import Backend
 from gpuimpute.errors import DeviceError, InputError
 from gpuimpute.imputation.base import Imputer
 from gpuimpute.imputation.methods import Outcome, blended_method, proximity_method, rough_method
-from gpuimpute.imputation.proximity_passes import Recipe
-from gpuimpute.imputation.work import Work
-from gpuimpute.parameters import check_choice, check_count
+from gpuimpute.imputation.stages.base import Work
+from gpuimpute.imputation.stages.proximity import Recipe
+from gpuimpute.parameters import check_choice, check_count, check_options
 from gpuimpute.proximity.fill import Rule
 
 DEFAULT_FIT_ROWS = 200_000
@@ -239,3 +239,26 @@ class ProximityImputer(Imputer):
         return proximity_method(
             work, self.seed_, keep_model, recipe, n_trees, max_iter, bool(self.early_stopping)
         )
+
+
+METHODS: dict[str, type[Imputer]] = {
+    "auto": AutoImputer,
+    "proximity": ProximityImputer,
+    "columnwise": ColumnwiseImputer,
+    "rough": RoughImputer,
+}
+
+
+def make_imputer(method: str = "auto", **options: Any) -> Imputer:
+    """Return the imputer of a method. Every method takes ``forest="auto"`` or ``"native"``."""
+    imputer = METHODS[check_choice("method", method, *METHODS)]()
+    known = imputer.get_params()
+    if "forest" not in known:
+        forest = check_choice("forest", options.pop("forest", "auto"), "auto", "cuml", "native")
+        if forest == "cuml":
+            raise InputError(
+                f"forest='cuml' needs method='auto' or 'proximity'; method={method!r} grows no "
+                "proximity forest"
+            )
+    check_options(f"method={method!r}", options, known)
+    return imputer.set_params(**options)

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuimpute.imputation.blend import describe_blend, fit_blend
-from gpuimpute.imputation.column_forests import MAX_PREDICTORS, ColumnGrower
-from gpuimpute.imputation.held_out import N_FOLDS, Trial, start_trial
-from gpuimpute.imputation.helper import choose_predictors, fit_helper
-from gpuimpute.imputation.proximity_passes import ProximityGrower, Recipe
-from gpuimpute.imputation.rough import fit_rough
-from gpuimpute.imputation.work import Stage, Work, logger
+from gpuimpute.imputation.scoring.trial import N_FOLDS, Trial, start_trial
+from gpuimpute.imputation.stages.base import Stage, Work, logger
+from gpuimpute.imputation.stages.blend import describe_blend, fit_blend
+from gpuimpute.imputation.stages.column_forests import MAX_PREDICTORS, ColumnGrower
+from gpuimpute.imputation.stages.linear import choose_predictors, fit_helper
+from gpuimpute.imputation.stages.proximity import ProximityGrower, Recipe
+from gpuimpute.imputation.stages.rough import fit_rough
 
 _LEAST_GAIN = 0.03  # in out-of-bag loss, for another column-wise pass to be worth its time
 _CATEGORY_PASSES = 2

@@ -23,12 +23,12 @@ from gpuimpute.backend.types import (
     Mixture,
 )
 from gpuimpute.imputation.base import Imputer, make_layout
-from gpuimpute.imputation.blend import Blend
-from gpuimpute.imputation.column_forests import ColumnForests
-from gpuimpute.imputation.helper import Group, Helper
-from gpuimpute.imputation.proximity_passes import ProximityFill, ProximityPass
-from gpuimpute.imputation.rough import RoughFix
-from gpuimpute.imputation.work import Layout
+from gpuimpute.imputation.stages.base import Layout
+from gpuimpute.imputation.stages.blend import Blend
+from gpuimpute.imputation.stages.column_forests import ColumnForests
+from gpuimpute.imputation.stages.linear import Group, Helper
+from gpuimpute.imputation.stages.proximity import ProximityFill, ProximityPass
+from gpuimpute.imputation.stages.rough import RoughFix
 from gpuimpute.models.binning import Binning
 from gpuimpute.proximity.fill import Rule
 

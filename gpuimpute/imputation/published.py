@@ -13,8 +13,8 @@ from typing import Any
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.imputers import RoughImputer, uses_cuml
 from gpuimpute.imputation.methods import Outcome, published_method
-from gpuimpute.imputation.proximity_passes import Recipe
-from gpuimpute.imputation.work import Work
+from gpuimpute.imputation.stages.base import Work
+from gpuimpute.imputation.stages.proximity import Recipe
 from gpuimpute.parameters import check_choice, check_count, check_options
 from gpuimpute.proximity.fill import Rule
 from gpuimpute.table import as_label_table

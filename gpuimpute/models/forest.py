@@ -29,25 +29,6 @@ _NEVER = 2**32
 _BOOTSTRAP_CUTS = np.cumsum([math.exp(-1) / math.factorial(k) for k in range(BAG_CUTS)]) * _NEVER
 
 
-def resolve_seed(random_state: Any) -> int:
-    """Return a 32-bit seed from None (a fresh one), an integer, a RandomState or a Generator."""
-    if random_state is None or isinstance(random_state, np.random.Generator):
-        return int(np.random.default_rng(random_state).integers(2**32))
-    if isinstance(random_state, np.random.RandomState):
-        return int(random_state.randint(2**32, dtype=np.uint32))
-    if isinstance(random_state, int | np.integer) and 0 <= random_state < 2**32:
-        return int(random_state)
-    raise InputError(
-        f"random_state={random_state!r} must be None, a NumPy generator, or an integer from 0 "
-        f"to {2**32 - 1}"
-    )
-
-
-def spawn_seeds(seed: int, n: int, *stream: int) -> np.ndarray:
-    """Return (n,) uint32 seeds for one named use of `seed`. Seed i does not depend on n."""
-    return np.random.SeedSequence(int(seed), spawn_key=stream).generate_state(n)
-
-
 def fixed_point(backend: Backend, numbers: Array) -> Array:
     """Return numeric targets in [-1, 1] as int64. A gap becomes 0, and needs weight 0."""
     xp = backend.xp

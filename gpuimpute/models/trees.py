@@ -16,9 +16,10 @@ from gpuimpute.backend.types import Array, Batch, Forest
 from gpuimpute.errors import InputError
 from gpuimpute.models.base import BatchedModel, TrainingSet
 from gpuimpute.models.binning import Binning, fit_binning
-from gpuimpute.models.forest import fixed_point, make_batch, resolve_seed
+from gpuimpute.models.forest import fixed_point, make_batch
 from gpuimpute.models.labels import Labels
 from gpuimpute.parameters import check_count
+from gpuimpute.seeds import resolve_seed
 from gpuimpute.table import Column, Schema
 
 _Arrays = TypeVar("_Arrays", Forest, Binning)

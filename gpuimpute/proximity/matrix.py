@@ -13,8 +13,9 @@ from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError, MemoryLimitError
 from gpuimpute.models.binning import MAX_EDGES, Binning, fit_binning
-from gpuimpute.models.forest import class_codes, fixed_point, make_batch, resolve_seed, spawn_seeds
+from gpuimpute.models.forest import class_codes, fixed_point, make_batch
 from gpuimpute.parameters import check_choice, check_count
+from gpuimpute.seeds import resolve_seed, spawn_seeds
 from gpuimpute.table import MAX_FIT_ROWS, Table, as_label_table, as_table, encode, infer_schema
 
 LEAF_CAP = 512  # candidates taken from one leaf; it keeps duplicates from costing quadratic time

@@ -10,9 +10,9 @@ from scipy import linalg, sparse
 
 from gpuimpute.backend import get_backend
 from gpuimpute.errors import InputError
-from gpuimpute.models.forest import resolve_seed
 from gpuimpute.parameters import check_count
 from gpuimpute.proximity.matrix import proximity_matrix, read_target
+from gpuimpute.seeds import resolve_seed
 from gpuimpute.table import as_table
 
 _TREE_ROWS = 2**21  # rows times trees by default: scores in a small table need many trees to settle

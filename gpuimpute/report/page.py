@@ -18,11 +18,11 @@ from matplotlib.figure import Figure
 from gpuimpute._version import __version__
 from gpuimpute.backend import get_backend
 from gpuimpute.evaluation.results import AccuracyEstimate, ModelSelection, format_score
+from gpuimpute.io import access
 from gpuimpute.proximity.tools import proximity_map
 from gpuimpute.report import scores, tables
 from gpuimpute.report.canvas import percent, visible
 from gpuimpute.table import Table, align, as_table, encode
-from gpuimpute.table.files import access
 
 _MAP_ROWS, _MAP_TREES = 3000, 200
 _MOST_NAMED = 6

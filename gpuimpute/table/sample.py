@@ -26,7 +26,7 @@ _BLOCK = 2**22
 
 
 @dataclass
-class Cover:
+class RareRows:
     """The keys of rows that represent one column.
 
     Attributes
@@ -57,9 +57,9 @@ def _lowest(keys: np.ndarray, count: int) -> np.ndarray:
     return np.sort(keys if len(keys) <= count else np.partition(keys, count)[:count])
 
 
-def cover_rows(
+def find_rare_rows(
     table: Table, first_row: int, seed: int, categorical: Collection[int] = ()
-) -> list[Cover]:
+) -> list[RareRows]:
     """Describe each column of a piece of a table, which starts at row `first_row` of the whole."""
     keys = _keys(first_row, first_row + table.n_rows, seed)
     covers = []
@@ -82,26 +82,26 @@ def cover_rows(
                     names = (portable(labels[v] if labels else v) for v in distinct.tolist())
                     levels = dict(zip(names, lowest.reshape(-1, ROWS_PER_LEVEL), strict=True))
         covers.append(
-            Cover(_lowest(observed, ROWS_PER_COLUMN), _lowest(keys[missing], 1), levels, limit)
+            RareRows(_lowest(observed, ROWS_PER_COLUMN), _lowest(keys[missing], 1), levels, limit)
         )
     return covers
 
 
-def merge_covers(pieces: Iterable[list[Cover]]) -> list[Cover]:
+def merge_rare_rows(pieces: Iterable[list[RareRows]]) -> list[RareRows]:
     """Combine the covers of pieces of a table, in any order."""
-    merged: list[Cover] = []
+    merged: list[RareRows] = []
     for piece in pieces:
         merged = list(map(_merge, merged, piece)) if merged else piece
     return merged
 
 
-def _merge(left: Cover, right: Cover) -> Cover:
+def _merge(left: RareRows, right: RareRows) -> RareRows:
     levels, limit = None, max(left.limit, right.limit)
     if left.levels is not None and right.levels is not None:
         levels = dict(left.levels)
         for level, keys in right.levels.items():
             levels[level] = np.minimum(keys, levels.get(level, keys))
-    return Cover(
+    return RareRows(
         _lowest(np.concatenate([left.observed, right.observed]), ROWS_PER_COLUMN),
         _lowest(np.concatenate([left.gaps, right.gaps]), 1),
         levels if levels is not None and len(levels) <= limit else None,
@@ -109,7 +109,7 @@ def _merge(left: Cover, right: Cover) -> Cover:
     )
 
 
-def choose_rows(covers: list[Cover], n_rows: int, max_rows: int, seed: int) -> np.ndarray:
+def choose_rows(covers: list[RareRows], n_rows: int, max_rows: int, seed: int) -> np.ndarray:
     """The sorted numbers of `max_rows` rows, of which at most half are there to cover something."""
     # In order of need: a value and a gap of each column, a row of each level, then spare rows.
     needed = [np.concatenate([cover.observed[:1], cover.gaps]) for cover in covers]
@@ -137,5 +137,5 @@ def sample_rows(
     """
     if table.n_rows <= max_rows:
         return np.arange(table.n_rows)
-    covers = cover_rows(table, 0, seed, () if categorical is None else categorical)
+    covers = find_rare_rows(table, 0, seed, () if categorical is None else categorical)
     return choose_rows(covers, table.n_rows, max_rows, seed)

@@ -1,4 +1,4 @@
-"""How the files beside this one were made: `python -m tests.imputation.version_1.make`.
+"""How the files beside this one were made: `python -m tests.storage.version_1.make`.
 
 They are the record of format version 1. A new version gets a new folder; these stay as they are.
 """
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from gpuimpute.imputation.api import make_imputer
+from gpuimpute.imputation.imputers import make_imputer
 from tests.table.tables import PORTABLE, cells, make_frame
 
 KINDS = {name: PORTABLE[name] for name in ("float64", "text", "offset", "zero or one")}

@@ -1,0 +1,1 @@
+"""Scoring fills on cells whose values are known: the trial, and comparisons of imputers."""

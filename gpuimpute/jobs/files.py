@@ -1,0 +1,155 @@
+"""A whole run over files: fit if need be, then write one file or a folder, here or on Dask."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from gpuimpute.backend import get_backend
+from gpuimpute.backend.memory import free_host_memory
+from gpuimpute.errors import MemoryLimitError
+from gpuimpute.io.sources import CsvSource, Source, locate
+from gpuimpute.io.styles import Style
+from gpuimpute.jobs.counts import FillCounts
+from gpuimpute.jobs.folders import FolderJob
+from gpuimpute.jobs.streaming import (
+    ChunkFiller,
+    Output,
+    count_fallbacks,
+    filler_from,
+    filler_of,
+    read_sample,
+    write_file,
+)
+from gpuimpute.table import Column
+
+if TYPE_CHECKING:
+    from gpuimpute.imputation.base import Filled
+    from gpuimpute.jobs.cluster import Workers
+
+logger = logging.getLogger("gpuimpute")
+
+COPIES_TO_FIT = 3  # as read, encoded and filled
+
+_FRACTIONS = {"ms": ".000", "us": ".000000", "ns": ".000000000"}
+
+
+@dataclass
+class Fit:
+    """A fitted imputer, the rows it saw, and their fills if those rows are the whole input."""
+
+    imputer: Any
+    rows: pa.Table
+    filled: Filled | None
+
+
+def fit_source(
+    imputer: Any, source: Source, n_bytes: int, keep_model: bool, workers: Workers | None = None
+) -> Fit:
+    """Fit on all of an input, or on a sample if it has more than ``imputer.max_fit_rows`` rows."""
+    whole = source.n_rows <= imputer.max_fit_rows
+    check_room(source, min(source.n_rows, imputer.max_fit_rows), COPIES_TO_FIT, "--max-fit-rows")
+    if whole:
+        rows = source.read()
+    else:
+        declared = locate(source.schema.names, imputer.categorical or (), "--categorical")
+        rows = read_sample(source, imputer.max_fit_rows, imputer.random_state, declared, n_bytes)
+    arguments = imputer, rows, whole, keep_model
+    imputer, filled = workers.call(_fit, *arguments) if workers else _fit(*arguments)
+    if isinstance(source, CsvSource):
+        styles = zip(source.schema.names, source.styles, strict=True)
+        imputer.csv_styles_ = {name: style.to_dict() for name, style in styles}
+    return Fit(imputer, rows, filled)
+
+
+def check_room(source: Source, n_rows: int, n_copies: int, flag: str) -> None:
+    """Refuse, before reading them, rows of which `n_copies` cannot be held in memory."""
+    needed = 8 * n_rows * len(source.schema) * n_copies
+    if needed > (free := free_host_memory()):
+        raise MemoryLimitError(
+            f"{n_rows:,} rows of {len(source.schema):,} columns need at least "
+            f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. Lower {flag}."
+        )
+
+
+def _fit(imputer: Any, rows: pa.Table, whole: bool, keep_model: bool) -> tuple[Any, Filled | None]:
+    if whole:
+        return imputer, imputer.fit_fill(rows, keep_model=keep_model)
+    return imputer.fit(rows), None
+
+
+def write_fit(
+    fit: Fit, source: Source, target: Output | FolderJob, workers: Workers | None = None
+) -> FillCounts:
+    """Write the input that `fit` came from, filled."""
+    if fit.filled is None:
+        return write_applied(fit.imputer, source, target, workers)
+    counts = write_table(fit.filled.table, source, target, fit.imputer.seed_)
+    counts.add(count_fallbacks(fit.filled))
+    return counts
+
+
+def write_table(
+    filled: pa.Table, source: Source, target: Output | FolderJob, seed: int
+) -> FillCounts:
+    """Write an input that has been filled in memory."""
+    return _write(source, filler_from(filled), target, seed)
+
+
+def write_applied(
+    imputer: Any, source: Source, target: Output | FolderJob, workers: Workers | None = None
+) -> FillCounts:
+    """Stream an input through a fitted imputer."""
+    if workers is None:
+        return _write(source, filler_of(imputer), target, imputer.seed_)
+    with workers.holding(imputer):
+        if isinstance(target, FolderJob):
+            return target.run(imputer.seed_, workers.fill_files)
+        return write_file(source, workers.fill_chunks, target)
+
+
+def _write(
+    source: Source, filler: ChunkFiller, target: Output | FolderJob, seed: int
+) -> FillCounts:
+    logger.info("Writing %s", (target.output if isinstance(target, FolderJob) else target).url)
+    if isinstance(target, Output):
+        return write_file(source, filler, target)
+    return target.run(seed, lambda tasks: (task.run(filler) for task in tasks))
+
+
+def describe_device(options: dict[str, Any]) -> str:
+    """The device that the options of `get_backend` choose in this process."""
+    return get_backend(**options).description
+
+
+def expected_styles(imputer: Any) -> dict[str | int, Style]:
+    """How a fitted imputer needs the columns of a CSV file to be read, and its fills spelled.
+
+    They come from the model, not from the file, so that a row's fill does not depend on its batch.
+    """
+    stored = getattr(imputer, "csv_styles_", None) or {}
+    styles: dict[str | int, Style] = {}
+    for column in imputer.schema_.modelled:
+        name = str(column.name)
+        if style := Style.from_dict(stored[name]) if name in stored else _style_of(column):
+            styles[name if imputer.schema_.named else column.position] = style
+    return styles
+
+
+def _style_of(column: Column) -> Style | None:
+    if column.kind == "datetime":
+        clock = "2000-01-01 00:00:00" + _FRACTIONS.get(column.step, "")
+        if column.zone:
+            return Style("time", example=f"{clock}Z")
+        return Style("time", example=clock[:10] if column.step == "D" else clock)
+    types = set(map(type, column.levels))
+    if column.kind == "integer" or types == {int}:
+        return Style("integer")
+    if column.kind == "float" or (types and types <= {int, float}):
+        return Style("number")
+    if types:
+        return Style("boolean" if types == {bool} else "text")
+    return None

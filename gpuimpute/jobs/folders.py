@@ -1,0 +1,152 @@
+"""Fill a folder of Parquet files into a folder like it, and carry on after a kill.
+
+There is no state besides the outputs. Each file appears only when complete, and its footer records
+the job that wrote it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gpuimpute.errors import InputError
+from gpuimpute.io import access
+from gpuimpute.io.sources import FolderSource, ParquetSource, list_parquet
+from gpuimpute.jobs.counts import FillCounts
+from gpuimpute.jobs.streaming import ChunkFiller, Output, write_file
+
+logger = logging.getLogger("gpuimpute")
+
+FOOTER_KEY = "gpuimpute.job"
+
+
+@dataclass(frozen=True)
+class FileTask:
+    """One file to fill. It is small, and can be sent to a worker that sees the same storage."""
+
+    part: ParquetSource
+    first_row: int
+    output: Output
+    stamp: dict[str, Any]
+
+    def run(self, filler: ChunkFiller) -> FillCounts:
+        for url in self.output.urls:
+            system, path = access.resolve(url)
+            system.makedirs(posixpath.dirname(path), exist_ok=True)
+        return write_file(
+            self.part,
+            filler,
+            self.output,
+            first_row=self.first_row,
+            footer=lambda counts: {FOOTER_KEY: json.dumps(self.stamp | {"tally": vars(counts)})},
+        )
+
+
+class FolderJob:
+    """The files of one run, and which of them an earlier run has finished.
+
+    Parameters
+    ----------
+    settings : JSON-safe
+        Everything besides the seed that decides the output.
+    fitted_here : bool
+        The model is fitted on this input, so that a change to one file affects all outputs.
+
+    Attributes
+    ----------
+    seed : int or None
+        The seed of the finished files, if there are any.
+    """
+
+    def __init__(
+        self,
+        source: FolderSource,
+        output: Output,
+        settings: Any,
+        *,
+        fitted_here: bool,
+        resume: bool,
+    ) -> None:
+        self.source, self.output = source, output
+        for folder in output.urls:
+            _check_folder(folder, source)
+        versions = {name: access.version(part.url) for name, part in source.parts.items()}
+        shared = _digest([settings, output.mask, output.strict, versions if fitted_here else None])
+        self._jobs = {name: _digest([shared, version]) for name, version in versions.items()}
+        self._finished: dict[str, FillCounts] = {}
+        self.seed: int | None = None
+        for name in list_parquet(output.url) if resume else ():
+            stamp = _read_stamp(access.join(output.url, name))
+            if stamp.get("job") != self._jobs[name] or self.seed not in (None, stamp["seed"]):
+                raise InputError(
+                    f"--resume: {access.join(output.url, name)} was written from other input or "
+                    "with other settings. Leave out --resume to write every file again."
+                )
+            self.seed = stamp["seed"]
+            self._finished[name] = FillCounts.from_dict(stamp["tally"])
+
+    def run(
+        self, seed: int, execute: Callable[[list[FileTask]], Iterable[FillCounts]]
+    ) -> FillCounts:
+        """Have `execute` write the files that are not finished, and count those of all."""
+        total = FillCounts(n_files_skipped=len(self._finished))
+        for counts in self._finished.values():
+            total.add(counts)
+        if self._finished:
+            logger.info("Skipping %d finished files", len(self._finished))
+        for counts in execute(list(self._tasks(seed))):
+            total.add(counts)
+            logger.info("Written %d of %d files", total.n_files, len(self.source.parts))
+        for folder in self.output.urls:
+            _sweep(folder)
+        return total
+
+    def _tasks(self, seed: int) -> Iterator[FileTask]:
+        first_row = 0
+        for name, part in self.source.parts.items():
+            if name not in self._finished:
+                url, *masks = (access.join(access.identity(u), name) for u in self.output.urls)
+                output = replace(self.output, url=url, mask=masks[0] if masks else None)
+                stamp = {"job": self._jobs[name], "seed": seed}
+                yield FileTask(part, first_row, output, stamp)
+            first_row += part.n_rows
+
+
+def _check_folder(folder: str, source: FolderSource) -> None:
+    system, path = access.resolve(folder)
+    if system.isfile(path):
+        raise InputError(f"Cannot write the folder {folder}: a file has that name.")
+    if strangers := set(list_parquet(folder)) - set(source.parts):
+        raise InputError(
+            f"{folder} already holds {min(strangers)}, which would be read as part of the result. "
+            "Name a new folder."
+        )
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _read_stamp(url: str) -> dict[str, Any]:
+    try:
+        with access.open_bytes(url) as file:
+            return dict(json.loads((pq.read_metadata(file).metadata or {})[FOOTER_KEY.encode()]))
+    except (pa.ArrowException, OSError, KeyError, ValueError):
+        return {}
+
+
+def _sweep(folder: str) -> None:
+    """Remove the partial files that killed runs and workers left."""
+    system, root = access.resolve(folder)
+    system.invalidate_cache()
+    for path in system.find(root):
+        if access.is_partial(path):
+            system.rm_file(path)

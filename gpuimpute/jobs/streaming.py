@@ -1,0 +1,155 @@
+"""Fit on a sample of an input, and fill all of it one chunk at a time."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpuimpute.backend import parse_memory
+from gpuimpute.errors import GpuImputeError
+from gpuimpute.io.sources import CHUNK_BYTES, Chunk, ParquetSource, Source
+from gpuimpute.io.writers import open_writer
+from gpuimpute.jobs.counts import FillCounts, by_name
+from gpuimpute.table import as_table
+from gpuimpute.table.sample import choose_rows, find_rare_rows, merge_rare_rows
+
+if TYPE_CHECKING:
+    from gpuimpute.imputation.base import Filled
+
+logger = logging.getLogger("gpuimpute")
+
+# A chunk is alive many times over: as text, values, encoded matrix, fills and output.
+COPIES_OF_A_CHUNK = 32
+
+# Takes chunks and the number of their first row in the whole input. Gives each chunk back, in
+# order, with its filled table and what only the model can count.
+ChunkFiller = Callable[[Iterator[Chunk], int], Iterator[tuple[Chunk, pa.Table, FillCounts]]]
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where and how to write.
+
+    Attributes
+    ----------
+    url : str
+    mask : str or None
+        Where to write a table of ones at the cells that were filled, and zeros elsewhere.
+    strict : tuple of str
+        Columns in which a remaining gap is an error.
+    n_bytes : int
+        The size of a chunk.
+    """
+
+    url: str
+    mask: str | None = None
+    strict: tuple[str, ...] = ()
+    n_bytes: int = CHUNK_BYTES
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.url] if self.mask is None else [self.url, self.mask]
+
+
+def chunk_bytes(memory: int | str | None) -> int:
+    """How much to read at a time under a memory budget."""
+    if memory is None:
+        return CHUNK_BYTES
+    return min(parse_memory(memory) // COPIES_OF_A_CHUNK, 4 * CHUNK_BYTES)
+
+
+def read_sample(
+    source: Source, max_rows: int, seed: int, categorical: Collection[int], n_bytes: int
+) -> pa.Table:
+    """Read the rows that `gpuimpute.table.sample.sample_rows` would choose from the whole input."""
+    logger.info("Choosing %s of %s rows to fit on", f"{max_rows:,}", f"{source.n_rows:,}")
+    covers = merge_rare_rows(
+        find_rare_rows(as_table(table), start, seed, categorical)
+        for start, table in _numbered(source, n_bytes)
+    )
+    rows = choose_rows(covers, source.n_rows, max_rows, seed)
+    pieces = (take_rows(table, start, rows) for start, table in _numbered(source, n_bytes))
+    return pa.concat_tables(pieces).combine_chunks()
+
+
+def take_rows(piece: Any, start: int, rows: np.ndarray) -> Any:
+    """Of a table's sorted `rows`, those in the piece of it that begins at row `start`."""
+    first, last = np.searchsorted(rows, [start, start + len(piece)])
+    return as_table(piece).take(rows[first:last] - start).native
+
+
+def _numbered(source: Source, n_bytes: int) -> Iterator[tuple[int, pa.Table]]:
+    start = 0
+    for chunk in source.chunks(n_bytes):
+        yield start, chunk.table
+        start += len(chunk.table)
+
+
+def count_fallbacks(filled: Filled) -> FillCounts:
+    """A counts of the fills that are only the rough fix."""
+    return FillCounts(fallback=by_name(list(map(str, filled.n_fallback.index)), filled.n_fallback))
+
+
+def fill_table(imputer: Any, table: pa.Table) -> tuple[pa.Table, FillCounts]:
+    """Fill one chunk with a fitted imputer."""
+    filled = imputer.fill(table)
+    counts = count_fallbacks(filled)
+    counts.count_novelties(table, imputer.schema_)
+    return filled.table, counts
+
+
+def filler_of(imputer: Any) -> ChunkFiller:
+    """Fill chunks in this process."""
+    return lambda chunks, _: ((c, *fill_table(imputer, c.table)) for c in chunks)
+
+
+def filler_from(filled: pa.Table) -> ChunkFiller:
+    """Deal out the rows of an input that has been filled as a whole."""
+
+    def deal(chunks: Iterator[Chunk], start: int) -> Iterator[tuple[Chunk, pa.Table, FillCounts]]:
+        for chunk in chunks:
+            yield chunk, filled.slice(start, len(chunk.table)), FillCounts()
+            start += len(chunk.table)
+
+    return deal
+
+
+def write_file(
+    source: Source,
+    filler: ChunkFiller,
+    output: Output,
+    *,
+    first_row: int = 0,
+    footer: Callable[[FillCounts], dict[str, str]] = lambda _: {},
+) -> FillCounts:
+    """Fill `source` into one file."""
+    counts, mask = FillCounts(n_files=1), output.mask
+    with ExitStack() as stack:
+        # The output is finished last, so that its presence vouches for the mask.
+        write = stack.enter_context(open_writer(output.url, source, footer=lambda: footer(counts)))
+        write_mask = mask and stack.enter_context(open_writer(mask, source, as_typed=False))
+        for chunk, filled, counted in filler(source.chunks(output.n_bytes), first_row):
+            table = chunk.table
+            if isinstance(source, ParquetSource):
+                table, filled = source.as_stored(table), source.as_stored(filled)
+            counts.add(counted)
+            marks = counts.count_fills(table, filled)
+            if unfilled := sorted(set(counts.left) & set(output.strict)):
+                raise GpuImputeError(
+                    f"--strict: gaps remain in {', '.join(map(repr, unfilled))}, so {output.url} "
+                    "was not written. Empty columns and identifiers are never filled; name the "
+                    "columns that must be complete with --columns."
+                )
+            write(chunk, filled)
+            if write_mask:
+                write_mask(chunk, pa.table(list(marks.T.astype(np.int8)), table.column_names))
+            if counts.n_rows < source.n_rows:
+                done = f"{counts.n_rows:,} of {source.n_rows:,}"
+                logger.info("Written %s rows of %s", done, source.label)
+    return counts

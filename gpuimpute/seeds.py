@@ -1,0 +1,26 @@
+"""From a caller's `random_state` to independent streams of seeds."""
+
+import numpy as np
+
+from gpuimpute.errors import InputError
+
+SeedLike = int | np.random.Generator | np.random.RandomState | None
+
+
+def resolve_seed(random_state: SeedLike) -> int:
+    """Return a 32-bit seed from None (a fresh one), an integer, a RandomState or a Generator."""
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**32))
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**32, dtype=np.uint32))
+    if isinstance(random_state, int | np.integer) and 0 <= random_state < 2**32:
+        return int(random_state)
+    raise InputError(
+        f"random_state={random_state!r} must be None, a NumPy generator, or an integer from 0 "
+        f"to {2**32 - 1}"
+    )
+
+
+def spawn_seeds(seed: int, n: int, *stream: int) -> np.ndarray:
+    """Return (n,) uint32 seeds for one named use of `seed`. Seed i does not depend on n."""
+    return np.random.SeedSequence(int(seed), spawn_key=stream).generate_state(n)

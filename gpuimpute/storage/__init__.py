@@ -1,0 +1,1 @@
+"""The model file: its container, the tags of what it holds, and their upgrades."""

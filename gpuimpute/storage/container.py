@@ -1,0 +1,112 @@
+"""The bytes of a model file: a JSON header and plain arrays under one checksum.
+
+docs/stored-models.md describes the layout.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import struct
+from typing import Any
+
+import numpy as np
+
+from gpuimpute.errors import InputError
+from gpuimpute.io.access import atomic_write, reason, resolve
+
+MAGIC = b"\x89gpuimpute\r\n"
+VERSION = 1
+_START = struct.Struct("<12sIQQ")  # the magic, the version, bytes of header, bytes of file
+_ALIGNMENT = 64
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_DTYPES = ("|b1", "|u1", "<i4", "<u4", "<i8", "<f4", "<f8")
+
+
+def _padding(size: int) -> int:
+    return -size % _ALIGNMENT
+
+
+def write_file(path: Any, model: dict[str, Any], arrays: list[np.ndarray]) -> None:
+    """Write atomically. `model` is in JSON's types, and refers to `arrays` by number."""
+    described = [{"dtype": array.dtype.str, "shape": array.shape} for array in arrays]
+    header = json.dumps({"model": model, "arrays": described}, allow_nan=False).encode()
+    header += b" " * _padding(_START.size + len(header))
+    parts: list[Any] = [header]
+    for array in arrays:
+        parts += [np.ascontiguousarray(array).reshape(-1).view(np.uint8)]
+        parts += [bytes(_padding(array.nbytes))]
+    size = _START.size + sum(map(len, parts)) + _CHECKSUM_BYTES
+    checksum = hashlib.sha256()
+    with atomic_write(path) as file:
+        for part in (_START.pack(MAGIC, VERSION, len(header), size), *parts):
+            checksum.update(part)
+            file.write(memoryview(part))
+        file.write(checksum.digest())
+
+
+def read_file(path: Any) -> tuple[Any, list[np.ndarray]]:
+    """Undo `write_file`. Nothing larger than the file is allocated."""
+    name = os.fspath(path)
+    system, place = resolve(name)
+    try:
+        with system.open(place, "rb") as file:
+            start = file.read(_START.size)
+            n_header, size = _check_start(name, start, system.size(place))
+            content = np.zeros(size, np.uint8)
+            content[: _START.size] = np.frombuffer(start, np.uint8)
+            file.readinto(content[_START.size :].data)
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {reason(error)}.") from error
+    body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
+    if hashlib.sha256(body.data).digest() != checksum.tobytes():
+        raise damaged(name, "its checksum does not match")
+    try:
+        first = _START.size + n_header
+        header = json.loads(body[_START.size : first].tobytes())
+        return header["model"], _split(body, first, header["arrays"])
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise damaged(name, f"its header is malformed ({error})") from error
+
+
+def damaged(name: str, cause: str) -> InputError:
+    return InputError(f"{name} is damaged: {cause}. Copy it again, or fit and save a new model.")
+
+
+def _check_start(name: str, start: bytes, actual_size: int) -> tuple[int, int]:
+    if not start or not MAGIC.startswith(start[: len(MAGIC)]):
+        raise InputError(
+            f"{name} is not a gpuimpute model. Make one with imputer.save() or --save-model."
+        )
+    if len(start) < _START.size:
+        raise damaged(name, "it is truncated")
+    _, version, n_header, size = _START.unpack(start)
+    if version > VERSION:
+        raise InputError(
+            f"{name} has format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade gpuimpute."
+        )
+    if actual_size < size:
+        raise damaged(name, f"it is truncated to {actual_size:,} of {size:,} bytes")
+    if version < 1 or actual_size > size or size < _START.size + n_header + _CHECKSUM_BYTES:
+        raise damaged(name, "its first bytes do not describe it")
+    return n_header, size
+
+
+def _split(body: np.ndarray, first: int, described: list[Any]) -> list[np.ndarray]:
+    arrays = []
+    for entry in described:
+        dtype, shape = entry["dtype"], entry["shape"]
+        if dtype not in _DTYPES or not all(type(side) is int and side >= 0 for side in shape):
+            raise ValueError("an array has an unknown type or shape")
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        data = body[first : first + size]
+        if first % _ALIGNMENT or len(data) != size or (dtype == "|b1" and (data > 1).any()):
+            raise ValueError("an array does not match its description")
+        arrays.append(data.view(dtype).reshape(shape))
+        first += size + _padding(size)
+    if first != len(body):
+        raise ValueError("the arrays do not fill the file")
+    return arrays

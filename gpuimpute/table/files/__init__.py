@@ -1,7 +1,0 @@
-"""CSV and Parquet files, read and written in chunks so that size does not matter."""
-
-from gpuimpute.table.files.access import STREAM, atomic_write
-from gpuimpute.table.files.options import ReadOptions
-from gpuimpute.table.files.sources import Source, locate, open_source, read_file
-
-__all__ = ["STREAM", "ReadOptions", "Source", "atomic_write", "locate", "open_source", "read_file"]

@@ -1,0 +1,1 @@
+"""What a single fill does not say: draws, their pooling, and answers for single cells."""

@@ -1,0 +1,96 @@
+"""Choosing a GPU: each way in which it can be unusable gets a message that says why."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from gpuimpute.backend import cuda as cuda_package
+from gpuimpute.backend import get_backend
+from gpuimpute.backend.cuda.launcher import Kernels
+from gpuimpute.errors import DeviceError, GpuImputeWarning
+from tests.backend.emulator import module
+
+
+def raising(error):
+    def function(*_):
+        raise error
+
+    return function
+
+
+def test_auto_takes_a_usable_gpu(cuda):
+    assert get_backend().name == get_backend("cuda:0").name == "cuda"
+
+
+@pytest.mark.filterwarnings("error")
+def test_auto_is_silent_when_gpus_are_hidden(cuda, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert get_backend().name == "cpu"
+
+
+def test_no_cupy_and_no_gpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(DeviceError, match="no NVIDIA GPU was found"):
+        get_backend("cuda")
+
+
+def test_auto_warns_about_a_gpu_without_cupy(cuda, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.warns(GpuImputeWarning, match=r"CuPy is not installed; install gpuimpute\[cuda13"):
+        assert get_backend().name == "cpu"
+
+
+def test_old_driver(cuda, monkeypatch):
+    failure = raising(RuntimeError("cudaErrorInsufficientDriver"))
+    monkeypatch.setattr(cuda.cuda.runtime, "getDeviceCount", failure)
+    with pytest.raises(DeviceError, match="InsufficientDriver; update the driver"):
+        get_backend("cuda")
+
+
+def test_missing_compiler(cuda, monkeypatch):
+    monkeypatch.setattr(Kernels, "load", raising(OSError("libnvrtc.so.13: no such file")))
+    with pytest.raises(DeviceError, match="libnvrtc"):
+        get_backend("cuda")
+
+
+def test_missing_headers(cuda, monkeypatch):
+    failure = raising(RuntimeError("Failed to find CUDA headers"))
+    monkeypatch.setattr(cuda, "arange", failure)
+    with pytest.raises(DeviceError, match="CUDA headers"):
+        get_backend("cuda")
+
+
+def test_second_gpu_from_another_thread_and_beside_the_first(cuda, counters, monkeypatch):
+    monkeypatch.setattr(cuda.cuda.runtime, "getDeviceCount", lambda: 2)
+    second, first = get_backend("cuda:1"), get_backend("cuda:0")
+
+    def device_used(backend):
+        return backend.count_shared(backend.to_device(np.zeros((1, 2), np.int32))).device.id
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(device_used, second).result() == 1
+    assert [device_used(second), device_used(first)] == [1, 0]
+
+
+def test_ordinal_beyond_the_last_gpu(cuda):
+    with pytest.raises(DeviceError, match=r"cuda:99: \d+ GPU"):
+        get_backend("cuda:99")
+
+
+def test_looking_for_a_gpu_does_not_import_cupy():
+    code = (
+        f"import sys, {cuda_package.__name__} as c; c.gpu_present(); print('cupy' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_stage_is_an_nvtx_range_that_closes_on_error(gpu, counters):
+    with pytest.raises(KeyError), gpu.stage("grow"):
+        assert module.ranges == ["gpuimpute: grow"]
+        raise KeyError
+    assert module.ranges == []
+    assert counters.syncs == 0

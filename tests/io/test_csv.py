@@ -1,0 +1,232 @@
+"""Reading CSV files as people save them, and writing them back as typed."""
+
+import csv
+import datetime as dt
+import gzip
+import io
+import random
+import zipfile
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from gpuimpute.errors import GpuImputeWarning, InputError
+from gpuimpute.io import ReadOptions, open_source, read_file
+from gpuimpute.io.writers import open_writer
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="in.csv"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+def refill(path, fills, n_bytes=2**20, **options):
+    """The file's bytes after each column's gaps are set to one value."""
+    output = path.with_name("out.csv")
+    with (
+        open_source(path, ReadOptions(**options)) as source,
+        open_writer(str(output), source) as write,
+    ):
+        for chunk in source.chunks(n_bytes):
+            columns = [
+                pc.fill_null(column, pa.scalar(fills[name], column.type))
+                if name in fills
+                else column
+                for name, column in zip(source.schema.names, chunk.table.columns, strict=True)
+            ]
+            write(chunk, pa.table(columns, schema=source.schema))
+    return output.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("a,b\n1.5,x\n{a},y\n2.5,{b}\n", {}),
+        ("\ufeffa,b\r\n1.5,x\r\n{a},y\r\n2.5,{b}\r\n", {}),
+        ("a,b\r1.5,x\r{a},y\r2.5,{b}", {}),
+        ("a;b\n1.5;x\n{a};y\n2.5;{b}\n", {}),
+        ("a\tb\n1.5\tx\n{a}\ty\n2.5\t{b}\n", {}),
+        ("a|b\n1.5|x\n{a}|y\n2.5|{b}\n", {}),
+        ("a b\n1.5 x\n{a} y\n2.5 {b}\n", {"sep": " "}),
+        ("a, b\n1.5, x\n{a}, y\n2.5, {b}\n", {}),
+        ("\n\na,b\n\n1.5,x\n  \n{a},y\n2.5,{b}\n\n\n", {}),
+        ("a;b\n1,5;x\n{a};y\n2,5;{b}\n", {"decimal": ","}),
+        ("Survey, 2024\n\na,b\n1.5,x\n{a},y\n2.5,{b}\n", {"skip_rows": 1}),
+        ("a,b\n1.5,x\n{a},y\n2.5,{b}\n", {"encoding": "utf-16"}),
+    ],
+)
+@pytest.mark.parametrize("n_bytes", [1, 2**20])
+def test_every_dialect_reads_the_same_and_changes_only_the_gaps(save, text, options, n_bytes):
+    encoding = options.get("encoding", "utf-8")
+    path = save(text.format(a="", b="NA").encode(encoding))
+    table = read_file(path, ReadOptions(**options))
+    assert table.to_pydict() == {"a": [1.5, None, 2.5], "b": ["x", "y", None]}
+    expected = text.format(a="1.8".replace(".", options.get("decimal", ".")), b="x")
+    assert refill(path, {"a": 1.8341, "b": "x"}, n_bytes, **options) == expected.encode(encoding)
+
+
+def test_observed_cells_are_written_as_typed(save):
+    text = "code,price,size,n\n007,1.50,1e3,+4\n012,2.25,2.5E-1, 5 \n{},{},{},{}\n"
+    path = save(text.format("", "", "", ""))
+    assert read_file(path)["code"].to_pylist() == ["007", "012", None]
+    filled = refill(path, {"code": "007", "price": 1.9, "size": 12.3456, "n": 4})
+    assert filled.decode() == text.format("007", "1.90", "12.35", "4")
+
+
+@pytest.mark.parametrize(
+    ("observed", "fill", "written"),
+    [
+        (["3750.0", "3800.0"], 3771.4, "3771.0"),
+        (["0.00001", "0.00009"], 4.26e-5, "0.00004"),
+        (["1.25e-30", "9e-30"], 4.5678e-30, "4.57e-30"),
+        (["1e300", "3e300"], 2e300, "2e+300"),
+        (["-0.4", "0.4"], -0.01, "0.0"),
+        (["9007199254740993", "9007199254740997"], 9007199254740995, "9007199254740995"),
+        (["TRUE", "FALSE"], False, "FALSE"),
+        (["true", "false"], True, "true"),
+        (["2024-01-01", "2024-03-01"], dt.date(2024, 2, 3), "2024-02-03"),
+        (["2024-01-01 10:00"], dt.datetime(2024, 1, 2, 3, 4, 40), "2024-01-02 03:05"),
+        (["2024-01-01T10:00:00.50"], dt.datetime(2024, 1, 2), "2024-01-02T00:00:00.00"),
+        (
+            ["2024-01-01T10:00:00+02:00"],
+            dt.datetime(2024, 1, 2, tzinfo=dt.UTC),
+            "2024-01-02T02:00:00+02:00",
+        ),
+        (['"x"', '"y"'], "y", '"y"'),
+        (["x", '"say ""a,b"""'], 'say "a,b"', '"say ""a,b"""'),
+        ([' "x"', ' "y"'], '"y"', '"""y"""'),
+    ],
+)
+def test_a_fill_is_spelled_like_its_column(save, observed, fill, written):
+    text = "k,v\n" + "".join(f"1,{cell}\n" for cell in observed)
+    assert refill(save(text + "1,\n"), {"v": fill}).decode() == f"{text}1,{written}\n"
+
+
+def test_flags_read_grouped_digits_and_local_dates(save):
+    text = "sum;day\n1.234,50;31.01.2024\n999,00;01.02.2024\n"
+    options = {"decimal": ",", "thousands": ".", "date_format": "%d.%m.%Y"}
+    path = save(text + ";\n")
+    assert read_file(path, ReadOptions(**options)).slice(0, 2).to_pydict() == {
+        "sum": [1234.5, 999.0],
+        "day": [dt.datetime(2024, 1, 31), dt.datetime(2024, 2, 1)],
+    }
+    filled = refill(path, {"sum": 1000.26, "day": dt.datetime(2024, 1, 31)}, **options)
+    assert filled.decode() == text + "1000,30;31.01.2024\n"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_splicing_agrees_with_the_standard_library_on_awkward_text(save, seed):
+    rng = random.Random(seed)
+    words = ["", "", "a", "b,c", 'd"e', "f\ng", "h\r\n\r\ni", ",", '"', "é;,,ü"]
+    rows = [["p", "q,r", "s\nt"], *([rng.choice(words) for _ in range(3)] for _ in range(60))]
+    buffer = io.StringIO(newline="")
+    csv.writer(buffer, quoting=csv.QUOTE_ALL if seed % 2 else csv.QUOTE_MINIMAL).writerows(rows)
+    fills = dict(zip(rows[0], ["b,c", "f\ng", "a"], strict=True))
+    written = refill(save(buffer.getvalue()), fills, n_bytes=40 * seed + 1).decode()
+    expected = [[c or f for c, f in zip(row, fills.values(), strict=True)] for row in rows]
+    assert list(csv.reader(io.StringIO(written, newline=""))) == expected
+
+
+def test_markers_are_gaps_and_are_counted_but_none_is_a_value(save):
+    markers = ["", "NA", "N/A", "NaN", "null", "?", "#N/A"]
+    path = save("a,b\n1,None\n" + "".join(f"{marker},{marker}\n" for marker in markers))
+    with open_source(path) as source:
+        assert source.markers == dict.fromkeys(markers, 2)
+        assert source.read().to_pydict() == {"a": [1] + [None] * 7, "b": ["None"] + [None] * 7}
+
+
+def test_na_replaces_the_markers(save):
+    table = read_file(save("land,n\nNA,-999\nDE,3\n,4\n"), ReadOptions(na=("-999",)))
+    assert table.to_pydict() == {"land": ["NA", "DE", None], "n": [None, 3, 4]}
+
+
+def test_a_column_is_typed_from_all_its_rows(save, monkeypatch):
+    monkeypatch.setattr("gpuimpute.io.sources.CHUNK_BYTES", 64)
+    table = read_file(save("a,b,c\n" + "1,,1\n" * 50 + "1.5,x,01\n"))
+    assert table.schema.types == [pa.float64(), pa.string(), pa.string()]
+
+
+def test_repeated_and_blank_names_are_kept_in_the_file(save):
+    path = save('"",a,a,a.1\n1,2,3,4\n2,,3,4\n')
+    assert read_file(path).column_names == ["Unnamed: 0", "a", "a.2", "a.1"]
+    assert refill(path, {"a": 2}) == b'"",a,a,a.1\n1,2,3,4\n2,2,3,4\n'
+
+
+def test_a_file_without_a_header(save):
+    path = save("\ufeff1.5,x\n,y\n")
+    assert refill(path, {"V1": 1.5}, header=False).decode() == "\ufeff1.5,x\n1.5,y\n"
+
+
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return buffer.getvalue()
+
+
+NUMBERS = "".join(f"{k},{k}.5\n" for k in range(30))
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (f"k,x\n\n{NUMBERS}1,oops\n", "a.csv", r"'x'.*row 31 \(line 33\) has 'oops'.*--na oops"),
+        (f"k,x\n{NUMBERS}1,inf\n", "a.csv", "'x'.*'inf'.*--na inf"),
+        ("k,x\n" + "1,-\n" * 99 + NUMBERS, "a.csv", "'x'.*--na -"),
+        ("a;b\n1,5;x\n2;y\n", "a.csv", "'1,5'.*--decimal ,"),
+        ('a,b\n"1,234.5",x\n2,y\n', "a.csv", "--thousands , --decimal ."),
+        ("a,b\n$5,x\n$7,y\n", "a.csv", "plain numbers"),
+        ("d\n" + "2024-01-01\n" * 20 + "2024-02-30\n", "a.csv", "row 21.*'2024-02-30'"),
+        ("a;b, kg\nx;1,5\ny;2,5\n", "a.csv", "could be ',' or ';'.*--sep"),
+        ("Survey\na;b\n" + "1;2\n" * 20, "a.csv", "line 2.*--skip-rows"),
+        ("Survey\na;b\n1;2\n", "a.csv", "line 2.*--skip-rows"),
+        ("Survey,,\na,b,c\nx,y,z\n", "a.csv", "title.*--skip-rows"),
+        ("a,b\n1,2\n3\n", "a.csv", "line 3: 1 cell"),
+        ('a,b\n1,"x\ny"\n3,4,5\n', "a.csv", "line 4: 3 cell"),
+        ('a,b\n1,"x\n2,y\n', "a.csv", "line 2.*not closed"),
+        ("a,b\n1,café\n".encode("cp1252"), "a.csv", "--encoding"),
+        ("a,b\n1,2\n".encode("utf-16"), "a.csv", "--encoding"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "a.csv", "--encoding"),
+        ("", "a.csv", "is empty"),
+        ("a,b\n\n", "a.csv", "no rows"),
+        (zipped({"xl/workbook.xml": ""}), "a.xlsx", "workbook"),
+        (zipped({"a.csv": "", "b.csv": ""}), "a.zip", "holds 2 files"),
+        (gzip.compress(f"k,x\n{NUMBERS}".encode())[:-20], "a.csv.gz", "Cannot read"),
+        (gzip.compress(b"a,b\n1,2\n"), "a.csv", r"gzip.*\.gz"),
+        ("a,b\n1,2\n", "a.parquet", "Cannot read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
+)
+def test_a_file_that_cannot_be_read_is_refused_with_its_cause(save, content, name, message):
+    with pytest.raises(InputError, match=message):
+        read_file(save(content, name))
+
+
+def test_categorical_is_the_way_out_of_a_stray_word(save):
+    path = save("children\n0\n1\n2\n3+\n")
+    with pytest.raises(InputError, match="--categorical children"):
+        read_file(path)
+    table = read_file(path, ReadOptions(categorical=("children",)))
+    assert table["children"].to_pylist() == ["0", "1", "2", "3+"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("t\n11\n12\n13\n14\nPC 17\nA/5\nW 9\n", "mixes numbers with words"),
+        ("d\n01/02/2024\n03/02/2024\n", "--date-format"),
+        ("x\n" + "".join(f"{k}.5 mm\n" for k in range(30)), "units"),
+        ("1.5,x\n2.5,y\n", "--no-header"),
+        ("k,n\na,1\nb,2\nTotal,3\n", "holds sums"),
+    ],
+)
+def test_a_doubtful_reading_is_never_silent(save, text, message):
+    with pytest.warns(GpuImputeWarning, match=message):
+        read_file(save(text))
