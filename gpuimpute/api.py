@@ -1,16 +1,23 @@
-"""One call that fills a table."""
+"""Fill a table in one call, or open a stored imputer."""
 
 from __future__ import annotations
 
-from importlib import import_module
+import os
 from typing import Any
 
+from gpuimpute.imputation.base import Imputer
 from gpuimpute.imputation.imputers import (
     make_imputer,
 )
+from gpuimpute.imputation.saving import load_imputer
+from gpuimpute.jobs import impute_dask
+from gpuimpute.table import Columns, TableLike
+from gpuimpute.table.containers import is_dask
 
 
-def impute(X: Any, *, target: Any = None, method: str = "auto", **options: Any) -> Any:
+def impute(
+    X: TableLike, *, target: Columns = None, method: str = "auto", **options: Any
+) -> TableLike:
     """Return a copy of `X`, in the same container, with its gaps filled.
 
     Parameters
@@ -22,8 +29,47 @@ def impute(X: Any, *, target: Any = None, method: str = "auto", **options: Any) 
     method : "auto", "proximity", "columnwise" or "rough"
     **options
         Parameters of the method's imputer, such as `categorical`, `device` or `random_state`.
+
+    Returns
+    -------
+    table
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> gi.impute([[1.5, 10.0], [2.5, None], [3.5, 30.0]], method="rough")[1].tolist()
+    [2.5, 20.0]
     """
-    if type(X).__module__.startswith("dask"):
-        scale = import_module("gpuimpute.jobs")
-        return scale.impute_dask(X, target=target, method=method, **options)
+    if is_dask(X):
+        return impute_dask(X, target=target, method=method, **options)
     return make_imputer(method, target=target, **options).fit_fill(X, keep_model=False).table
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    n_jobs: int | None = None,
+    memory: int | str | None = None,
+) -> Imputer:
+    """Read an imputer that `save` wrote, whatever device it was fitted on.
+
+    Parameters
+    ----------
+    path : path or URL
+    device, n_jobs, memory
+        How it is to run here. They change no fill.
+
+    Raises
+    ------
+    InputError
+        If the file is foreign, damaged, inconsistent or of a newer format. No code in it is run.
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> gi.RoughImputer().fit([[1.5], [3.5]]).save("memory://model.gpi")
+    >>> gi.load("memory://model.gpi").transform([[None]]).tolist()
+    [[2.5]]
+    """
+    return load_imputer(path).set_params(device=device, n_jobs=n_jobs, memory=memory)

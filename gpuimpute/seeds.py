@@ -4,6 +4,9 @@ import numpy as np
 
 from gpuimpute.errors import InputError
 
+# The first number of each random stream that is spawned from an imputer's seed.
+HIDING, LINEAR, COLUMN_FORESTS, PROXIMITY = range(4)
+
 SeedLike = int | np.random.Generator | np.random.RandomState | None
 
 

@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from gpuimpute.tags import stored
+
 Array = Any  # a NumPy or a CuPy array
 Criterion = Literal["squared_error", "gini", "entropy"]
 Splitter = Literal["best", "random"]
@@ -76,6 +78,7 @@ class Batch:
         return len(self.seeds)
 
 
+@stored("forest")
 @dataclass(frozen=True)
 class Forest:
     """The trees of a batch in flat arrays, forest after forest.
@@ -110,6 +113,7 @@ class Forest:
         return (len(self.offsets) - 1) // self.n_trees
 
 
+@stored("leaf index")
 @dataclass(frozen=True)
 class LeafIndex:
     """The donor rows in each leaf of a forest: an inverted index."""
@@ -136,6 +140,7 @@ class Pruning(NamedTuple):
     unit: float  # the weight that counts as one row
 
 
+@stored("mixture")
 @dataclass(frozen=True)
 class Mixture:
     """Student-t components over d <= MIXTURE_COLUMNS standardised columns.

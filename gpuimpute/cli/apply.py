@@ -33,9 +33,9 @@ def apply(
     scheduler: shared.Scheduler = None,
 ) -> None:
     """Fill new rows with a stored model."""
+    from gpuimpute.api import load
     from gpuimpute.cli.run import Run
     from gpuimpute.cli.summary import summarise
-    from gpuimpute.imputation.saving import load
     from gpuimpute.io import access
     from gpuimpute.jobs.files import describe_device, expected_styles, write_applied
     from gpuimpute.table import align, as_table

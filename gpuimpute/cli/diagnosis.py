@@ -98,7 +98,7 @@ def _table() -> tuple[pd.DataFrame, pd.DataFrame, np.ndarray]:
 
 
 def _proximity_fill(table: Any, device: str, forest: str = "native") -> Any:
-    options = {"n_estimators": _N_TREES, "max_iter": 2, "random_state": 0}
+    options: dict[str, Any] = {"n_estimators": _N_TREES, "max_iter": 2, "random_state": 0}
     return gi.ProximityImputer(forest=forest, device=device, **options).fit_transform(table)
 
 
@@ -169,7 +169,7 @@ def _check_resampling(device: str) -> str:
 
     def scores(on: str) -> Any:
         models = gi.NaiveBayes(), gi.DecisionTreeClassifier()
-        options = {"n_splits": 4, "device": on, "random_state": 0}
+        options: dict[str, Any] = {"n_splits": 4, "device": on, "random_state": 0}
         return [gi.estimate_accuracy(model, gappy, labels, **options).scores for model in models]
 
     return _agrees(scores, device)

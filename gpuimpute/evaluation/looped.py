@@ -15,7 +15,8 @@ from sklearn.pipeline import Pipeline
 from gpuimpute.errors import InputError
 from gpuimpute.evaluation.plans import Plan
 from gpuimpute.evaluation.scores import HeldOut
-from gpuimpute.models.labels import Labels, on_gpu, to_host
+from gpuimpute.models.labels import Labels
+from gpuimpute.table.containers import on_gpu, take_rows, to_host
 
 
 class _Training(NamedTuple):
@@ -149,15 +150,6 @@ def readable_by(estimator: Any, X: Any) -> Any:
     if on_gpu(X) and any(map(_needs_host, _steps(estimator))):
         return to_host(X)
     return X
-
-
-def take_rows(X: Any, rows: np.ndarray) -> Any:
-    """Some rows of any container, in that container and on its device."""
-    if hasattr(X, "iloc"):
-        return X.iloc[rows]
-    if isinstance(X, list | tuple):
-        return [X[row] for row in rows]
-    return X.take(rows) if type(X).__module__.startswith("pyarrow") else X[rows]
 
 
 def parts(estimator: Any) -> Iterator[Any]:

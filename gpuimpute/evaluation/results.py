@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpuimpute.tags import stored
+
 SIGNIFICANCE = 0.05
 
 
+@stored("accuracy estimate")
 @dataclass(frozen=True, repr=False, eq=False)
 class AccuracyEstimate:
     """How well a learning procedure is expected to do on new rows.
@@ -104,6 +107,7 @@ class AccuracyEstimate:
         return "\n".join(lines)
 
 
+@stored("model selection")
 @dataclass(frozen=True, repr=False, eq=False)
 class ModelSelection:
     """Candidates scored on the same resamples.

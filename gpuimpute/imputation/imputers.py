@@ -1,24 +1,4 @@
-"""The imputers: scikit-learn transformers around the methods.
-
-All take these parameters.
-
-categorical : columns or None
-    Exactly which numeric columns hold categories. None infers it. Text always does.
-columns, predictors : columns or None
-    The columns to fill, and those that may inform a fill. None is all of them.
-target : column or None
-    The column of X that holds a label. It informs the fills, and its own gaps are filled.
-supervised : bool
-    Use the y of `fit` in that way. Its completed form is then `transduction_`.
-add_indicator : bool
-    Append a flag for each column that had gaps when fitted.
-max_fit_rows : int or None
-    Learn from a sample of this many rows when there are more. Every row is filled.
-memory : bytes, text such as "2GB", or None
-    A bound on workspaces. It never changes a result.
-device, random_state, n_jobs, verbose
-    "auto", "cpu", "cuda" or "cuda:N"; the seed; CPU threads, by default all; log progress.
-"""
+"""The imputers: scikit-learn transformers, each around one list of stages."""
 
 from __future__ import annotations
 
@@ -27,19 +7,26 @@ from typing import Any
 from gpuimpute.backend import Backend
 from gpuimpute.errors import DeviceError, InputError
 from gpuimpute.imputation.base import Imputer
-from gpuimpute.imputation.methods import Outcome, blended_method, proximity_method, rough_method
-from gpuimpute.imputation.stages.base import Work
-from gpuimpute.imputation.stages.proximity import Recipe
+from gpuimpute.imputation.docstrings import with_shared_docs
+from gpuimpute.imputation.stages.base import Learner
+from gpuimpute.imputation.stages.blend import BlendLearner
+from gpuimpute.imputation.stages.column_forests import CategoryStartLearner, ColumnForestLearner
+from gpuimpute.imputation.stages.linear import LinearLearner
+from gpuimpute.imputation.stages.proximity import OnePassLearner, PassesLearner, ProximitySettings
+from gpuimpute.imputation.stages.rough import RoughLearner
+from gpuimpute.imputation.state import FillState
+from gpuimpute.models.cuml import cuml_available
 from gpuimpute.parameters import check_choice, check_count, check_options
 from gpuimpute.proximity.fill import Rule
+from gpuimpute.seeds import SeedLike
+from gpuimpute.table import Columns
+from gpuimpute.tags import stored
 
 DEFAULT_FIT_ROWS = 200_000
 
 
 def uses_cuml(forest: str, backend: Backend, lacking: str | None, preferred: bool) -> bool:
     """Choose the source of forests. `lacking` names a setting that cuML does not have."""
-    from gpuimpute.models.cuml import cuml_available
-
     if check_choice("forest", forest, "auto", "cuml", "native") != "cuml":
         wanted = forest == "auto" and preferred and lacking is None
         return wanted and backend.name == "cuda" and cuml_available()
@@ -52,33 +39,56 @@ def uses_cuml(forest: str, backend: Backend, lacking: str | None, preferred: boo
     return True
 
 
+@stored("rough imputer", version=2)
+@with_shared_docs
 class RoughImputer(Imputer):
-    """Fill each gap with its column's median, or its most frequent level."""
+    """Fill each gap with its column's median, or its most frequent level.
+
+    Parameters
+    ----------
+    {roles}
+    {fitting}
+    {computing}
+
+    Attributes
+    ----------
+    {attributes}
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> X = [[1.5, 10.0], [2.5, None], [3.5, 30.0], [4.5, 40.0]]
+    >>> filled = gi.RoughImputer(random_state=0).fit_transform(X)
+    >>> float(filled[1, 1])
+    30.0
+    """
 
     def __init__(
         self,
         *,
-        categorical: Any = None,
-        columns: Any = None,
-        predictors: Any = None,
-        target: Any = None,
+        categorical: Columns = None,
+        columns: Columns = None,
+        predictors: Columns = None,
+        target: Columns = None,
         supervised: bool = False,
         add_indicator: bool = False,
         max_fit_rows: int | None = DEFAULT_FIT_ROWS * 5,
         memory: int | str | None = None,
         device: str = "auto",
-        random_state: Any = None,
+        random_state: SeedLike = None,
         n_jobs: int | None = None,
         verbose: bool = False,
     ) -> None:
         self._keep_parameters(locals())
 
-    def _learn(self, work: Work, keep_model: bool) -> Outcome:
-        return rough_method(work, self.seed_)
+    def learners(self, state: FillState) -> list[Learner]:
+        return [RoughLearner()]
 
 
+@stored("columnwise imputer", version=2)
+@with_shared_docs
 class ColumnwiseImputer(Imputer):
-    """Fill each column from a forest that predicts it from the others, with a linear helper.
+    """Fill each column from a forest that predicts it from the others, with a linear model.
 
     Parameters
     ----------
@@ -86,6 +96,21 @@ class ColumnwiseImputer(Imputer):
         Trees for each column in the last pass. Earlier passes use a quarter.
     max_iter : int
         The most passes. They stop when the out-of-bag error stops falling.
+    {roles}
+    {fitting}
+    {computing}
+
+    Attributes
+    ----------
+    {attributes}
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> X = [[1.5, 10.0], [2.5, None], [3.5, 30.0], [4.5, 40.0]]
+    >>> filled = gi.ColumnwiseImputer(random_state=0).fit_transform(X)
+    >>> bool(10 <= filled[1, 1] <= 40)
+    True
     """
 
     n_estimators: int
@@ -96,31 +121,35 @@ class ColumnwiseImputer(Imputer):
         n_estimators: int = 48,
         *,
         max_iter: int = 4,
-        categorical: Any = None,
-        columns: Any = None,
-        predictors: Any = None,
-        target: Any = None,
+        categorical: Columns = None,
+        columns: Columns = None,
+        predictors: Columns = None,
+        target: Columns = None,
         supervised: bool = False,
         add_indicator: bool = False,
         max_fit_rows: int | None = DEFAULT_FIT_ROWS,
         memory: int | str | None = None,
         device: str = "auto",
-        random_state: Any = None,
+        random_state: SeedLike = None,
         n_jobs: int | None = None,
         verbose: bool = False,
     ) -> None:
         self._keep_parameters(locals())
 
-    def _learn(self, work: Work, keep_model: bool) -> Outcome:
+    def learners(self, state: FillState) -> list[Learner]:
         n_trees = check_count("n_estimators", self.n_estimators)
         max_iter = check_count("max_iter", self.max_iter)
-        return blended_method(work, self.seed_, keep_model, n_trees, max_iter, self._recipe(work))
+        linear = LinearLearner(state.layout.predictors)
+        return [
+            RoughLearner(),
+            linear,
+            ColumnForestLearner(linear, n_trees, max_iter),
+            BlendLearner(),
+        ]
 
-    def _recipe(self, work: Work) -> Recipe | None:
-        """How the proximity pass is made, if there is one."""
-        return None
 
-
+@stored("auto imputer", version=2)
+@with_shared_docs
 class AutoImputer(ColumnwiseImputer):
     """Blend the column-wise fill, a proximity fill and the rough fix, as hidden cells favour.
 
@@ -130,6 +159,21 @@ class AutoImputer(ColumnwiseImputer):
         As for `ColumnwiseImputer`.
     forest : "auto", "cuml" or "native"
         "cuml" grows the proximity forest with cuML's best splits. The others use random splits.
+    {roles}
+    {fitting}
+    {computing}
+
+    Attributes
+    ----------
+    {attributes}
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> X = [[1.5, 10.0], [2.5, None], [3.5, 30.0], [4.5, 40.0]]
+    >>> filled = gi.AutoImputer(random_state=0).fit_transform(X)
+    >>> bool(10 <= filled[1, 1] <= 40)
+    True
     """
 
     forest: str
@@ -140,28 +184,32 @@ class AutoImputer(ColumnwiseImputer):
         *,
         max_iter: int = 4,
         forest: str = "auto",
-        categorical: Any = None,
-        columns: Any = None,
-        predictors: Any = None,
-        target: Any = None,
+        categorical: Columns = None,
+        columns: Columns = None,
+        predictors: Columns = None,
+        target: Columns = None,
         supervised: bool = False,
         add_indicator: bool = False,
         max_fit_rows: int | None = DEFAULT_FIT_ROWS,
         memory: int | str | None = None,
         device: str = "auto",
-        random_state: Any = None,
+        random_state: SeedLike = None,
         n_jobs: int | None = None,
         verbose: bool = False,
     ) -> None:
         self._keep_parameters(locals())
 
-    def _recipe(self, work: Work) -> Recipe:
-        cuml = uses_cuml(self.forest, work.backend, lacking=None, preferred=False)
+    def learners(self, state: FillState) -> list[Learner]:
+        cuml = uses_cuml(self.forest, state.backend, lacking=None, preferred=False)
         self.forest_ = "cuml" if cuml else "native"
         rule = Rule(n_neighbors=20, by_size=True)
-        return Recipe(rule, splitter="best" if cuml else "random", cuml=cuml)
+        settings = ProximitySettings(rule, splitter="best" if cuml else "random", cuml=cuml)
+        *sources, blend = super().learners(state)
+        return [*sources, OnePassLearner(settings, self.n_estimators), blend]
 
 
+@stored("proximity imputer", version=2)
+@with_shared_docs
 class ProximityImputer(Imputer):
     """Fill each gap from the rows that share most leaves with its row in one forest.
 
@@ -184,6 +232,21 @@ class ProximityImputer(Imputer):
         None is 3 for random splits. For best splits it is 1, or 5 with a numeric label.
     forest : "auto", "cuml" or "native"
         "auto" takes cuML for best splits when RAPIDS and a GPU are there.
+    {roles}
+    {fitting}
+    {computing}
+
+    Attributes
+    ----------
+    {attributes}
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> X = [[1.5, 10.0], [2.5, None], [3.5, 30.0], [4.5, 40.0]]
+    >>> filled = gi.ProximityImputer(random_state=0).fit_transform(X)
+    >>> bool(10 <= filled[1, 1] <= 40)
+    True
     """
 
     n_estimators: int
@@ -206,28 +269,28 @@ class ProximityImputer(Imputer):
         splitter: str | None = None,
         min_samples_leaf: int | None = None,
         forest: str = "auto",
-        categorical: Any = None,
-        columns: Any = None,
-        predictors: Any = None,
-        target: Any = None,
+        categorical: Columns = None,
+        columns: Columns = None,
+        predictors: Columns = None,
+        target: Columns = None,
         supervised: bool = False,
         add_indicator: bool = False,
         max_fit_rows: int | None = DEFAULT_FIT_ROWS * 5,
         memory: int | str | None = None,
         device: str = "auto",
-        random_state: Any = None,
+        random_state: SeedLike = None,
         n_jobs: int | None = None,
         verbose: bool = False,
     ) -> None:
         self._keep_parameters(locals())
 
-    def _learn(self, work: Work, keep_model: bool) -> Outcome:
+    def learners(self, state: FillState) -> list[Learner]:
         splitter = check_choice("splitter", self.splitter, None, "random", "best")
         lacking = "random splits" if splitter == "random" else None
-        cuml = uses_cuml(self.forest, work.backend, lacking, preferred=splitter == "best")
+        cuml = uses_cuml(self.forest, state.backend, lacking, preferred=splitter == "best")
         self.forest_ = "cuml" if cuml else "native"
         k, leaf = self.n_neighbors, self.min_samples_leaf
-        recipe = Recipe(
+        settings = ProximitySettings(
             Rule(None if k is None else check_count("n_neighbors", k), by_size=True),
             splitter=splitter or ("best" if cuml else "random"),
             min_leaf=None if leaf is None else check_count("min_samples_leaf", leaf),
@@ -236,9 +299,9 @@ class ProximityImputer(Imputer):
         )
         n_trees = check_count("n_estimators", self.n_estimators)
         max_iter = check_count("max_iter", self.max_iter)
-        return proximity_method(
-            work, self.seed_, keep_model, recipe, n_trees, max_iter, bool(self.early_stopping)
-        )
+        linear = LinearLearner(state.layout.predictors & ~state.layout.is_label)
+        passes = PassesLearner(settings, n_trees, max_iter, bool(self.early_stopping))
+        return [RoughLearner(), linear, CategoryStartLearner(linear, n_trees), passes]
 
 
 METHODS: dict[str, type[Imputer]] = {

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
-from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
@@ -12,19 +9,13 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from gpuimpute.errors import GpuImputeWarning, InputError
+from gpuimpute.errors import InputError
+from gpuimpute.imputation.filling import INDICATOR
+from gpuimpute.imputation.roles import Description
 from gpuimpute.table import Schema, Table, align, as_table
+from gpuimpute.table.containers import as_frame
 
-INDICATOR = "missingindicator_"
 _OUTPUTS = ("default", "pandas", "polars")
-
-
-def warn_caller(message: str) -> None:
-    """Warn, pointing at the line that called into this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("gpuimpute."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, GpuImputeWarning, stacklevel=level)
 
 
 class Transformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -34,7 +25,7 @@ class Transformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None): 
     target container. That would mislabel reordered columns and lose dtypes, so it is replaced.
     """
 
-    schema_: Schema
+    description_: Description
     indicated_: list[int]
     add_indicator: bool
     supervised: bool
@@ -53,6 +44,10 @@ class Transformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None): 
 
     def __sklearn_clone__(self) -> Self:
         return super().__sklearn_clone__().set_output(transform=self._output)
+
+    @property
+    def schema_(self) -> Schema:
+        return self.description_.schema
 
     @property
     def n_features_in_(self) -> int:
@@ -100,14 +95,4 @@ class Transformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None): 
             return filled
         table, names = as_table(filled), self.get_feature_names_out().tolist()
         order = [*align(given, self.schema_), *range(given.n_columns, table.n_columns)]
-        result, library = table.select(order).native, import_module(output)
-        if table.names is None:
-            frame = import_module("pandas").DataFrame(table.to_host(result)).infer_objects()
-        elif isinstance(result, library.DataFrame):
-            frame = result
-        else:
-            frame = result.to_pandas() if hasattr(result, "to_pandas") else result
-        if not isinstance(frame, library.DataFrame):
-            frame = library.from_pandas(frame.set_axis(names, axis=1))
-        frame.columns = names
-        return frame
+        return as_frame(table.select(order), output, names)

@@ -16,8 +16,9 @@ from gpuimpute.backend import Backend, get_backend
 from gpuimpute.backend.types import MAX_WEIGHT, Array
 from gpuimpute.errors import GpuImputeWarning, InputError
 from gpuimpute.models.binning import Binning
-from gpuimpute.models.labels import Labels, read_column, read_labels, to_host
+from gpuimpute.models.labels import Labels, read_column, read_labels
 from gpuimpute.table import MAX_CLASSES, MAX_FIT_ROWS, Schema, Table, as_table, encode, infer_schema
+from gpuimpute.table.containers import to_host
 from gpuimpute.table.limits import check_limit
 
 # Fractional weights are rounded to whole numbers that add up to about this, or to this much a row.

@@ -8,12 +8,14 @@ import numpy as np
 
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import N_BINS, Array
+from gpuimpute.tags import stored
 
 MAX_EDGES = N_BINS - 2
 _SAMPLE_ROWS = 2**16  # edges come from at most this many rows, evenly spaced
 _SAMPLE_CELLS = 2**23
 
 
+@stored("binning")
 @dataclass(frozen=True)
 class Binning:
     edges: Array  # (p, 255) float64: ascending, padded with infinity

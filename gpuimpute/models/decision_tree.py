@@ -14,8 +14,10 @@ from gpuimpute.backend.types import LEFT, RIGHT, Batch, Forest, Pruning
 from gpuimpute.models.base import Classifier, TrainingSet
 from gpuimpute.models.trees import TreeModel
 from gpuimpute.parameters import check_choice, check_range
+from gpuimpute.tags import stored
 
 
+@stored("tree classifier")
 class DecisionTreeClassifier(Classifier, TreeModel):
     """One tree with binary splits, optionally pruned as C4.5 prunes.
 

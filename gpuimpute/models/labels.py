@@ -8,6 +8,7 @@ import pandas as pd
 from sklearn.utils import column_or_1d
 
 from gpuimpute.errors import InputError
+from gpuimpute.table.containers import as_host_column
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,6 @@ class Labels:
     def decode(self, rows: np.ndarray) -> np.ndarray:
         """The labels of `rows`, which must all have one, as the user wrote them."""
         return self.values[rows] if self.classes is None else self.classes[self.values[rows]]
-
-
-def on_gpu(data: Any) -> bool:
-    """Whether `data` is a CuPy array or a cuDF table, without importing either."""
-    return hasattr(data, "to_cupy") or hasattr(data, "__cuda_array_interface__")
-
-
-def to_host(data: Any) -> Any:
-    """A NumPy or pandas copy of data that is on a GPU; anything else as it is."""
-    if not on_gpu(data):
-        return data
-    return data.to_pandas() if hasattr(data, "to_pandas") else data.get()
 
 
 def read_labels(y: Any, n_rows: int, *, as_classes: bool) -> Labels:
@@ -77,16 +66,7 @@ def read_column(data: Any, n_rows: int, name: str) -> np.ndarray:
     """One value a row, from any container, as a host array."""
     if data is None:
         raise InputError(f"This requires {name} to be passed, but the target {name} is None")
-    data = to_host(data)
-    if type(data).__module__.startswith("pyarrow"):
-        data = data.to_pandas()  # Straight to NumPy, a dictionary array's nulls become levels.
-    values = np.asarray(data)
-    if isinstance(data, np.ma.MaskedArray):
-        values = np.where(data.mask, np.array(None), values.astype(object))
-    if values.dtype.kind == "U" and isinstance(data, list | tuple):
-        # NumPy would turn a NaN among text into the word "nan".
-        objects = np.asarray(data, dtype=object)
-        values = objects if pd.isna(objects).any() else values
+    values = as_host_column(data)
     if values.ndim == 2 and values.shape[1] == 1:
         values = column_or_1d(values, warn=True)
     if values.shape != (n_rows,):

@@ -13,6 +13,7 @@ from gpuimpute.models.base import BatchedModel, Classifier, TrainingSet
 from gpuimpute.models.labels import Labels
 from gpuimpute.parameters import check_range
 from gpuimpute.table import Schema
+from gpuimpute.tags import stored
 
 # A run is summed by one GPU thread. Its length fixes the order of additions on both devices.
 _RUN_ROWS = 512
@@ -28,6 +29,7 @@ class _Tables(NamedTuple):
     log_shares: np.ndarray  # (r, n_classes, levels of all columns)
 
 
+@stored("naive bayes")
 class NaiveBayes(Classifier, BatchedModel):
     """Naive Bayes for mixed columns. A gap or an unseen level is skipped, not filled.
 
@@ -98,11 +100,12 @@ class NaiveBayes(Classifier, BatchedModel):
         return _posteriors(data.backend, data.schema, tables, data.inputs, fits, rows)
 
     def _fit_one(self, data: TrainingSet, weights: np.ndarray, unit: float) -> None:
-        self.tables_ = self._learn(data, weights, unit)
+        self.tables_ = tuple(self._learn(data, weights, unit))  # a pickle then names no class
 
     def _predict_one(self, backend: Backend, values: Array) -> np.ndarray:
         rows = np.arange(len(values))
-        return _posteriors(backend, self.schema_, self.tables_, values, np.zeros_like(rows), rows)
+        tables = _Tables(*self.tables_)
+        return _posteriors(backend, self.schema_, tables, values, np.zeros_like(rows), rows)
 
     def _learn(self, data: TrainingSet, weights: np.ndarray, unit: float) -> _Tables:
         backend, runs = data.backend, _class_runs(data.labels)

@@ -15,6 +15,7 @@ from gpuimpute.errors import GpuImputeWarning, InputError, MemoryLimitError
 from gpuimpute.models.base import Classifier, Regressor, TrainingSet
 from gpuimpute.models.trees import TreeModel, answers
 from gpuimpute.parameters import check_choice, check_count
+from gpuimpute.tags import stored
 
 
 class _RandomForest(TreeModel):
@@ -74,6 +75,7 @@ class _RandomForest(TreeModel):
             self.oob_score_ = float(correct.mean()) if len(truth) else np.nan
 
 
+@stored("forest classifier")
 class RandomForestClassifier(Classifier, _RandomForest):
     """A random forest for classes, with the same answers on a GPU and a CPU.
 
@@ -159,6 +161,7 @@ class RandomForestClassifier(Classifier, _RandomForest):
         return super()._shape() | {"criterion": self.criterion}
 
 
+@stored("forest regressor")
 class RandomForestRegressor(Regressor, _RandomForest):
     """A random forest for a numeric target, split by squared error.
 

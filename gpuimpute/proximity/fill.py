@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array, Forest, LeafIndex
+from gpuimpute.tags import stored
 
 # The most donors that a top-k search takes from one leaf. Without a cap, a table of duplicate
 # rows would cost quadratic time.
@@ -17,6 +18,7 @@ LEAF_CAP = 128
 MAX_SUMMED_LEVELS = 64
 
 
+@stored("donor rule")
 @dataclass(frozen=True)
 class Rule:
     """How donors are weighted and combined."""

@@ -101,7 +101,7 @@ def _describe_columns(table: Table, completed: Table, imputer: Any) -> list[dict
     """A row for each column with gaps, those with most first."""
     schema, errors = imputer.schema_, imputer.errors_
     places, counts = align(table, schema), table.gap_counts()
-    positions = [schema.modelled[j].position for j in imputer.filled_columns_]
+    positions = [schema.modelled[j].position for j in imputer.description_.filled_columns]
     scored = zip(errors.itertuples(), scores.error_ratios(errors), strict=True)
     by_position, rows = dict(zip(positions, scored, strict=True)), []
     for column in sorted(schema.columns, key=lambda column: -counts[places[column.position]]):

@@ -16,10 +16,13 @@ import numpy as np
 
 from gpuimpute.errors import InputError
 from gpuimpute.io.access import atomic_write, reason, resolve
+from gpuimpute.storage.upgrades import upgrade_header
 
 MAGIC = b"\x89gpuimpute\r\n"
-VERSION = 1
+VERSION = 2
 _START = struct.Struct("<12sIQQ")  # the magic, the version, bytes of header, bytes of file
+# What using a header of the wrong form can raise.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _ALIGNMENT = 64
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DTYPES = ("|b1", "|u1", "<i4", "<u4", "<i8", "<f4", "<f8")
@@ -29,7 +32,7 @@ def _padding(size: int) -> int:
     return -size % _ALIGNMENT
 
 
-def write_file(path: Any, model: dict[str, Any], arrays: list[np.ndarray]) -> None:
+def write_model(path: Any, model: dict[str, Any], arrays: list[np.ndarray]) -> None:
     """Write atomically. `model` is in JSON's types, and refers to `arrays` by number."""
     described = [{"dtype": array.dtype.str, "shape": array.shape} for array in arrays]
     header = json.dumps({"model": model, "arrays": described}, allow_nan=False).encode()
@@ -47,14 +50,14 @@ def write_file(path: Any, model: dict[str, Any], arrays: list[np.ndarray]) -> No
         file.write(checksum.digest())
 
 
-def read_file(path: Any) -> tuple[Any, list[np.ndarray]]:
-    """Undo `write_file`. Nothing larger than the file is allocated."""
+def read_model(path: Any) -> tuple[Any, list[np.ndarray]]:
+    """Undo `write_model`. Nothing larger than the file is allocated."""
     name = os.fspath(path)
     system, place = resolve(name)
     try:
         with system.open(place, "rb") as file:
             start = file.read(_START.size)
-            n_header, size = _check_start(name, start, system.size(place))
+            version, n_header, size = _check_start(name, start, system.size(place))
             content = np.zeros(size, np.uint8)
             content[: _START.size] = np.frombuffer(start, np.uint8)
             file.readinto(content[_START.size :].data)
@@ -66,8 +69,8 @@ def read_file(path: Any) -> tuple[Any, list[np.ndarray]]:
     try:
         first = _START.size + n_header
         header = json.loads(body[_START.size : first].tobytes())
-        return header["model"], _split(body, first, header["arrays"])
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        return upgrade_header(version, header["model"]), _split(body, first, header["arrays"])
+    except MALFORMED as error:
         raise damaged(name, f"its header is malformed ({error})") from error
 
 
@@ -75,7 +78,7 @@ def damaged(name: str, cause: str) -> InputError:
     return InputError(f"{name} is damaged: {cause}. Copy it again, or fit and save a new model.")
 
 
-def _check_start(name: str, start: bytes, actual_size: int) -> tuple[int, int]:
+def _check_start(name: str, start: bytes, actual_size: int) -> tuple[int, int, int]:
     if not start or not MAGIC.startswith(start[: len(MAGIC)]):
         raise InputError(
             f"{name} is not a gpuimpute model. Make one with imputer.save() or --save-model."
@@ -92,7 +95,7 @@ def _check_start(name: str, start: bytes, actual_size: int) -> tuple[int, int]:
         raise damaged(name, f"it is truncated to {actual_size:,} of {size:,} bytes")
     if version < 1 or actual_size > size or size < _START.size + n_header + _CHECKSUM_BYTES:
         raise damaged(name, "its first bytes do not describe it")
-    return n_header, size
+    return version, n_header, size
 
 
 def _split(body: np.ndarray, first: int, described: list[Any]) -> list[np.ndarray]:

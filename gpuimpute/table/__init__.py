@@ -1,6 +1,6 @@
 """Any container to one encoded matrix with its schema, and back."""
 
-from gpuimpute.table.base import Table
+from gpuimpute.table.base import Columns, Table, TableLike
 from gpuimpute.table.containers import as_label_table, as_table
 from gpuimpute.table.encoding import Novelty, align, encode, novelties
 from gpuimpute.table.inference import infer_schema
@@ -14,9 +14,11 @@ __all__ = [
     "MAX_FIT_ROWS",
     "MAX_LEVELS",
     "Column",
+    "Columns",
     "Novelty",
     "Schema",
     "Table",
+    "TableLike",
     "align",
     "as_label_table",
     "as_table",

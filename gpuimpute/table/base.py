@@ -3,13 +3,18 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from gpuimpute.errors import InputError
+
+# A column by label or position, several of them, or a mask over all columns.
+Columns = Hashable | Iterable[Hashable]
+# Any supported container. They share no base class, and most are optional.
+TableLike = Any
 
 NUMBERS = ("float", "integer")
 TIMES = ("datetime", "duration", "time")

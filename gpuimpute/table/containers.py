@@ -1,6 +1,7 @@
 """Recognise a container. Polars, CuPy and cuDF are imported only if the caller already has."""
 
 import sys
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -118,3 +119,58 @@ def as_label_table(y: Any) -> Table:
     if table.n_columns != 1:
         raise InputError(f"y should be a 1d array, got {table.n_columns} columns; pass one")
     return table
+
+
+def is_dask(X: Any) -> bool:
+    return type(X).__module__.startswith("dask")
+
+
+def on_gpu(data: Any) -> bool:
+    """Whether `data` is a CuPy array or a cuDF table, without importing either."""
+    return hasattr(data, "to_cupy") or hasattr(data, "__cuda_array_interface__")
+
+
+def to_host(data: Any) -> Any:
+    """A NumPy or pandas copy of data that is on a GPU; anything else as it is."""
+    if not on_gpu(data):
+        return data
+    return data.to_pandas() if hasattr(data, "to_pandas") else data.get()
+
+
+def take_rows(X: Any, rows: np.ndarray) -> Any:
+    """Some rows of any container, in that container and on its device."""
+    if hasattr(X, "iloc"):
+        return X.iloc[rows]
+    if isinstance(X, list | tuple):
+        return [X[row] for row in rows]
+    return X.take(rows) if type(X).__module__.startswith("pyarrow") else X[rows]
+
+
+def as_host_column(data: Any) -> np.ndarray:
+    """The values of a vector in any container, with its gaps as None or NaN."""
+    data = to_host(data)
+    if type(data).__module__.startswith("pyarrow"):
+        data = data.to_pandas()  # Straight to NumPy, a dictionary array's nulls become levels.
+    values = np.asarray(data)
+    if isinstance(data, np.ma.MaskedArray):
+        values = np.where(data.mask, np.array(None), values.astype(object))
+    if values.dtype.kind == "U" and isinstance(data, list | tuple):
+        # NumPy would turn a NaN among text into the word "nan".
+        objects = np.asarray(data, dtype=object)
+        values = objects if pd.isna(objects).any() else values
+    return values
+
+
+def as_frame(table: Table, library_name: str, names: list[str]) -> Any:
+    """The table as a DataFrame of "pandas" or "polars", with these column names."""
+    result, library = table.native, import_module(library_name)
+    if table.names is None:
+        frame = pd.DataFrame(table.to_host(result)).infer_objects()
+    elif isinstance(result, library.DataFrame):
+        frame = result
+    else:
+        frame = result.to_pandas() if hasattr(result, "to_pandas") else result
+    if not isinstance(frame, library.DataFrame):
+        frame = library.from_pandas(frame.set_axis(names, axis=1))
+    frame.columns = names
+    return frame

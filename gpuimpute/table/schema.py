@@ -11,11 +11,13 @@ import pandas as pd
 from gpuimpute.errors import InputError
 from gpuimpute.table.base import NANOSECONDS, NUMBERS, TIMES, portable
 from gpuimpute.table.limits import MAX_COLUMNS, MAX_LEVELS
+from gpuimpute.tags import stored
 
 REASONS = ("empty", "identifier", "unsupported", "excluded")
 _SCALARS = (str, bool, int, float)
 
 
+@stored("column")
 @dataclass(frozen=True)
 class Column:
     """One column of the fitted table.
@@ -125,6 +127,7 @@ class Column:
         return np.where(missing, gap, values) if missing.any() else values
 
 
+@stored("schema")
 @dataclass(frozen=True)
 class Schema:
     """The columns of the fitted table, by position, and whether they had labels."""

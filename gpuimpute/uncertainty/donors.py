@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array, Forest
-from gpuimpute.imputation.stages.base import Layout
+from gpuimpute.imputation.state import Layout
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch
 from gpuimpute.uncertainty.draws import tree_share
 

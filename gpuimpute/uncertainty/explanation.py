@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
@@ -13,14 +12,14 @@ import pandas as pd
 
 from gpuimpute.backend import get_backend
 from gpuimpute.backend.types import Array, Forest
-from gpuimpute.errors import GpuImputeWarning, InputError
+from gpuimpute.errors import InputError
 from gpuimpute.imputation.imputers import make_imputer
 from gpuimpute.models.binning import fit_binning
 from gpuimpute.seeds import spawn_seeds
 from gpuimpute.table import Column, as_table, encode
 from gpuimpute.uncertainty.donors import Donors, find_donors, grow_donor_forest
 from gpuimpute.uncertainty.draws import DrawPlan, draw_tables
-from gpuimpute.uncertainty.multiple import ROLES, describe
+from gpuimpute.uncertainty.multiple import describe
 
 # Hidden cells are gaps to the rest of their row, so hiding many would widen the intervals.
 _HIDDEN_SHARE, _MOST_HIDDEN = 0.1, 1000
@@ -52,11 +51,9 @@ class Explanation:
         self.table = imputer.fit_fill(given, keep_model=False).table
         self._seed = imputer.seed_
         self._backend = get_backend(imputer.device, imputer.n_jobs, imputer.memory)
-        roles = {name: getattr(imputer, name) for name in ROLES}
-        with warnings.catch_warnings(action="ignore", category=GpuImputeWarning):  # said just now
-            survey, self._with_gaps = describe(given, self._seed, roles)
-        self._schema, self._layout = survey.schema_, survey.layout_
-        self._filled_columns = [j for j in self._with_gaps if j in survey.filled_columns_]
+        described, self._with_gaps = describe(given, imputer._roles)
+        self._schema, self._layout = described.schema, described.layout
+        self._filled_columns = [j for j in self._with_gaps if j in described.filled_columns]
         self._header = given.take([])
         host = get_backend("cpu")
         self._values = encode(given, self._schema, host)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from gpuimpute.backend import get_backend
-from gpuimpute.imputation.imputers import RoughImputer
-from gpuimpute.imputation.stages.base import show_progress
+from gpuimpute.imputation.roles import Description, Roles
 from gpuimpute.parameters import check_count
+from gpuimpute.progress import show_progress
+from gpuimpute.seeds import resolve_seed
 from gpuimpute.table import Table, as_table, encode, restore
 from gpuimpute.uncertainty.draws import DrawPlan, draw_tables
-
-ROLES = ("target", "categorical", "columns", "predictors")
 
 
 def multiple_impute(
@@ -54,33 +53,28 @@ def multiple_impute(
     m, n_trees = check_count("m", m), check_count("n_estimators", n_estimators)
     n_passes = check_count("max_iter", max_iter)
     table, backend = as_table(X), get_backend(device, n_jobs, memory)
-    roles = dict(zip(ROLES, (target, categorical, columns, predictors), strict=True))
-    survey, with_gaps = describe(table, random_state, roles)
-    schema, layout = survey.schema_, survey.layout_
+    roles, seed = Roles(categorical, columns, predictors, target), resolve_seed(random_state)
+    description, with_gaps = describe(table, roles)
+    schema, layout = description.schema, description.layout
+    roles.warn_of_skipped(schema, table.gap_counts())
     values = encode(table, schema, backend)
     if not with_gaps:
         return [restore(table, schema, values, backend, []) for _ in range(m)]
     plan = DrawPlan(layout.n_levels, with_gaps, layout.predictors, m, n_trees, n_passes)
     with show_progress(verbose):
         return [
-            restore(table, schema, drawn, backend, survey.filled_columns_)
-            for drawn in draw_tables(backend, values, plan, survey.seed_)
+            restore(table, schema, drawn, backend, description.filled_columns)
+            for drawn in draw_tables(backend, values, plan, seed)
         ]
 
 
-def describe(
-    table: Table, random_state: Any, roles: dict[str, Any]
-) -> tuple[RoughImputer, list[int]]:
-    """Read the columns and their `roles` from all rows, as every imputer does.
-
-    Returns the cheapest imputer, fitted, and the modelled columns whose gaps have to be drawn:
-    those to fill, and those that inform them.
-    """
-    survey = RoughImputer(**roles, max_fit_rows=None, random_state=random_state, device="cpu")
-    survey.fit(table)
-    counts = table.gap_counts()
-    return survey, [
-        j
-        for j, column in enumerate(survey.schema_.modelled)
-        if counts[column.position] and (survey.layout_.predictors[j] or j in survey.filled_columns_)
+def describe(table: Table, roles: Roles) -> tuple[Description, list[int]]:
+    """Return the description of all rows, and the modelled columns whose gaps have to be drawn:
+    those to fill, and those that inform them."""
+    description, counts = roles.describe(table), table.gap_counts()
+    used = description.layout.predictors.copy()
+    used[list(description.filled_columns)] = True
+    columns = description.schema.modelled
+    return description, [
+        j for j, column in enumerate(columns) if counts[column.position] and used[j]
     ]

@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from gpuimpute.errors import InputError
+from gpuimpute.tags import stored
 
 # Keeps the degrees of freedom finite when all m estimates agree. R's mice uses the same floor.
 _LEAST_SHARE_BETWEEN = 1e-4
 
 
+@stored("pooled")
 @dataclass(frozen=True, repr=False)
 class Pooled:
     """What `pool` returns: floats for one quantity, arrays of shape (k,) for k of them.

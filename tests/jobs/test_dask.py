@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import wraps
 from pathlib import Path
 
 import dask
@@ -12,6 +13,7 @@ import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 
 import gpuimpute as gi
+from gpuimpute import tags
 
 OPTIONS = {"method": "proximity", "max_fit_rows": 300, "random_state": 4, "device": "cpu"}
 FLAGS = "--method proximity --max-fit-rows 300 --seed 4 --device cpu --jobs 1"
@@ -48,14 +50,15 @@ def client(cluster):
 
 
 def count_models():
-    """Have this process count the imputers that it unpickles."""
-    restore, gi.RoughImputer.n_arrived = gi.RoughImputer.__setstate__, 0
+    """Count the imputers that this worker unpickles from now on."""
+    rebuild, gi.RoughImputer.n_arrived = tags.rebuild, 0
 
-    def counting(self, state):
-        gi.RoughImputer.n_arrived += 1
-        restore(self, state)
+    def counting(name, *rest):
+        gi.RoughImputer.n_arrived += name == "rough imputer"
+        return rebuild(name, *rest)
 
-    gi.RoughImputer.__setstate__ = counting
+    # A worker still pickles by this name.
+    tags.rebuild = wraps(rebuild)(counting)
 
 
 class KillOnce(WorkerPlugin):

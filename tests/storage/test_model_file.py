@@ -15,7 +15,7 @@ import pytest
 from sklearn.exceptions import NotFittedError
 
 import gpuimpute as gi
-from gpuimpute.storage.container import MAGIC, VERSION, read_file, write_file
+from gpuimpute.storage.container import MAGIC, VERSION, read_model, write_model
 from tests.backend.cuda import pretend_cuml
 from tests.imputation.imputers import every_imputer, maker, quietly
 from tests.table.tables import PANDAS_ONLY, PORTABLE, cells, make_frame
@@ -177,13 +177,13 @@ def _places(node):
 def mutate_and_apply(source, path, n_trials, seed=0):
     """Change one thing in a model, write it with a right checksum, and use it if it loads."""
     rng, new = np.random.default_rng(seed), make_frame(KINDS, 20, 0.4, seed=1)
-    original, refused = read_file(source), 0
+    original, refused = read_model(source), 0
     for _ in range(n_trials):
         model, arrays = copy.deepcopy(original)
         chosen = rng.choice([i for i, array in enumerate(arrays) if array.size])
         array, how = arrays[chosen], rng.integers(6)
         if how < 2:
-            places = list(_places(model["state"] if how else model))
+            places = list(_places(model["fitted"] if how else model))
             node, key = places[rng.integers(len(places))]
             others = [None, -1, 0, 1, 5, 2**31, 2**70, 0.5, "x", [], {}, {"array": int(chosen)}]
             node[key] = others[rng.integers(len(others))]
@@ -194,7 +194,7 @@ def mutate_and_apply(source, path, n_trials, seed=0):
             values += [np.nan, np.inf, 1e38] * (array.dtype.kind == "f")
             value = np.array(values[rng.integers(len(values))]).astype(array.dtype)
             array.flat[rng.integers(array.size, size=rng.integers(1, 4))] = value
-        write_file(path, model, arrays)
+        write_model(path, model, arrays)
         try:
             quietly(gi.load(path, n_jobs=1).transform, new)
         except gi.GpuImputeError:

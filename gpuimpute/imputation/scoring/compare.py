@@ -17,11 +17,13 @@ from gpuimpute.backend import get_backend
 from gpuimpute.errors import GpuImputeWarning, InputError
 from gpuimpute.imputation.scoring.masks import MECHANISMS, draw_mask
 from gpuimpute.table import Column, Schema, as_table, encode, infer_schema
+from gpuimpute.tags import stored
 
 # An imputer that takes only numbers sees this many of a column's commonest levels.
 MAX_ONE_HOT = 50
 
 
+@stored("comparison")
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """The result of `compare_imputers`.
@@ -97,6 +99,13 @@ def compare_imputers(
         If given, set on every imputer that has the parameter.
     random_state : int or Generator, optional
         Seeds the masks, and each imputer whose own ``random_state`` is None.
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> X = [[x + 0.5, 2.0 * x] for x in range(100)]
+    >>> gi.compare_imputers({"rough": gi.RoughImputer(), "auto": gi.AutoImputer()}, X).best
+    'auto'
     """
     _check_settings(imputers, mechanism, rate, n_repeats)
     table = as_table(X)

@@ -1,117 +1,67 @@
-"""A table on its way to being filled, and the stages that fill it.
+"""What a stage is.
 
-Fitting an imputer makes a list of stages and runs each as it is made. `transform` runs the same
-list, so the fitted rows get the same fills again, and no row's fill depends on its batch.
+A `Learner` holds settings. It rehearses on the trial, where it can choose more of them, and then
+fits the real table. Either way it makes `Stage`s and runs each as it is made. `transform` runs the
+same stages again, so the fitted rows get the same fills, and no row's fill depends on its batch.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
-import numpy as np
-
-from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
+from gpuimpute.imputation.scoring.trial import Trial
+from gpuimpute.imputation.state import FillState, Layout, Source
+from gpuimpute.tags import fields_of
 
-logger = logging.getLogger("gpuimpute.imputation")
 T = TypeVar("T")
 
-# The first number of each random stream that is spawned from an imputer's seed.
-HIDING, HELPER, COLUMN_FORESTS, PROXIMITY = range(4)
+
+class Stage(ABC):
+    """A fitted step: a frozen dataclass under `tags.stored`, which is all that a model file holds.
+
+    Its arrays all live on one device. Settings that stay on the host are tuples.
+    """
+
+    needs: ClassVar[tuple[Source, ...]] = ()  # estimates that earlier stages must have made
+    provides: ClassVar[tuple[Source, ...]] = ()
+
+    @abstractmethod
+    def run(self, state: FillState) -> None:
+        """Add this stage's estimates to `state`."""
+
+    @abstractmethod
+    def check(self, layout: Layout, sources: set[Source]) -> None:
+        """Raise ValueError unless `run` is safe after stages that provide `sources`."""
 
 
-@dataclass(frozen=True)
-class Layout:
-    """What the methods know about the p columns of the encoded matrix. All on the host."""
+class Learner(ABC):
+    """Makes the stages of one step of a method. It serves for one fit."""
 
-    n_levels: np.ndarray  # (p,) int32; 0 for a number
-    lows: np.ndarray  # (p,) float64: the observed range
-    highs: np.ndarray
-    predictors: np.ndarray  # (p,) bool: may inform a fill
-    label: int | None = None
+    def rehearse(self, trial: Trial) -> None:
+        """Fill the trial's sample, and keep whatever its hidden cells decide."""
+        self.fit(trial.state)
 
-
-@dataclass
-class Work:
-    """Rows being filled. Arrays are (n, p), on the backend's device."""
-
-    backend: Backend
-    layout: Layout
-    values: Array  # float64; NaN is a gap
-    gaps: Array = field(init=False)
-    current: Array = field(init=False)  # `values` with the latest fill in each gap
-    answered: Array = field(init=False)  # bool: more than the rough fix stands behind the fill
-    # Each source's latest estimates, valid in the gaps: what a blend chooses from.
-    estimates: dict[str, Array] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.gaps = self.backend.xp.isnan(self.values)
-        self.current = self.values
-        self.answered = self.backend.xp.zeros(self.values.shape, bool)
-
-    def clip(self, estimates: Array) -> Array:
-        to_device = self.backend.to_device
-        return self.backend.xp.clip(
-            estimates, to_device(self.layout.lows), to_device(self.layout.highs)
-        )
-
-    def offer(self, source: str, fills: Array) -> None:
-        """Put `fills` into the gaps, wherever they are not NaN."""
-        taken = self.gaps & ~self.backend.xp.isnan(fills)
-        self.current = self.backend.xp.where(taken, self.clip(fills), self.current)
-        self.answered |= taken
-        self.estimates[source] = self.current
-
-    def finish(self) -> tuple[Array, Array]:
-        """Return the filled matrix, and the cells that fell back to the rough fix.
-
-        Those are the gaps that no stage answered, or whose row has no predictor to go by.
-        """
-        blank = (self.gaps | self.backend.to_device(~self.layout.predictors)).all(axis=1)
-        fallback = self.gaps & (~self.answered | blank[:, None])
-        return self.backend.xp.where(fallback, self.estimates["rough"], self.current), fallback
+    @abstractmethod
+    def fit(self, state: FillState) -> list[Stage]:
+        """Make stages from `state`, and run them on it."""
 
 
-class Stage(Protocol):
-    """A frozen dataclass whose arrays all live on one device; host settings are tuples."""
-
-    def run(self, work: Work) -> None: ...
-
-
-@contextmanager
-def show_progress(verbose: bool) -> Iterator[None]:
-    """If `verbose`, print the log's progress lines during the block."""
-    handler, level = logging.StreamHandler(), logger.level
-    if verbose:
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        if verbose:
-            logger.removeHandler(handler)
-            logger.setLevel(level)
+def few_trees(n_trees: int) -> int:
+    """Trees for a trial, or a pass that only prepares the next. A quarter does nearly as well."""
+    return max(n_trees // 4, min(n_trees, 8))
 
 
 def move(item: T, to: Callable[[Array], Array]) -> T:
     """Return a stage, or any nest of dataclasses and sequences, with `to` applied to its arrays."""
     moved: Any = item
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        parts = {part.name: move(getattr(item, part.name), to) for part in dataclasses.fields(item)}
-        moved = dataclasses.replace(item, **parts)
+    if dataclasses.is_dataclass(item):
+        moved = type(item)(**{name: move(part, to) for name, part in fields_of(item).items()})  # type: ignore[misc]
     elif isinstance(item, list | tuple):
         moved = type(item)(move(part, to) for part in item)
     elif getattr(item, "ndim", 0):
         moved = to(item)
     return moved  # type: ignore[no-any-return]
-
-
-def sample_to_host(backend: Backend, values: Array, most: int, rng: np.random.Generator) -> Any:
-    """Return at most `most` rows of `values`, in random order, on the host."""
-    rows = rng.choice(len(values), min(most, len(values)), replace=False)
-    return backend.to_host(values[backend.to_device(rows)])

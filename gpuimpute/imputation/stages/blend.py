@@ -9,27 +9,47 @@ import numpy as np
 
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.scoring.trial import N_FOLDS, Trial
-from gpuimpute.imputation.stages.base import Work
+from gpuimpute.imputation.stages.base import Learner, Stage
+from gpuimpute.imputation.stages.linear import MEAN
+from gpuimpute.imputation.state import FillState, Layout, Source
+from gpuimpute.storage import checks
+from gpuimpute.tags import Fields, stored
 
 # A column's few hidden cells are noisy, so its weights lean on all columns' as on this many cells.
 _POOLED_CELLS = 150
-# On a small table even those are few, so all weights lean on these usual ones as well.
-_USUAL_WEIGHTS = {"columnwise": 0.55, "helper": 0.25, "proximity": 0.2, "mean": 0.0}
+# On a small table even those are few, so all weights lean on the usual ones as well.
 _USUAL_CELLS = 10
 _GROSS_MISS = 5.0  # in typical errors: one outlier must not set the weights
 _CLEAR_WIN = 1.5  # standard errors by which another source must beat the first, for a category
 
 
+@stored("blend", version=2)
 @dataclass(frozen=True)
-class Blend:
-    sources: tuple[str, ...]  # keys of `Work.estimates`
+class Blend(Stage):
+    sources: tuple[str, ...]  # by name
     weights: Array  # (sources, p) float64. A column adds up to 1; a category takes one source.
 
-    def run(self, work: Work) -> None:
-        mixed = work.backend.xp.zeros(work.values.shape)
-        for place, source in enumerate(self.sources):
-            mixed += work.estimates[source] * self.weights[place]
-        work.current = work.backend.xp.where(work.gaps, work.clip(mixed), work.values)
+    def run(self, state: FillState) -> None:
+        mixed = state.backend.xp.zeros(state.values.shape)
+        estimates = {source.name: found for source, found in state.estimates.items()}
+        for place, name in enumerate(self.sources):
+            mixed += estimates[name] * self.weights[place]
+        state.filled = state.backend.xp.where(state.gaps, state.clip(mixed), state.values)
+
+    def check(self, layout: Layout, sources: set[Source]) -> None:
+        checks.check_type(self.sources, tuple)
+        checks.require({source.name for source in sources} >= set(self.sources), "sources")
+        checks.check_finite(
+            self.weights, (len(self.sources), len(layout.n_levels)), "blend weights"
+        )
+
+    @staticmethod
+    def upgrade(version: int, fields: Fields) -> Fields:
+        names = ("linear" if name == "helper" else name for name in fields["sources"])
+        return fields | {"sources": tuple(names)}
+
+    def __setstate__(self, fields: Fields) -> None:  # only pickles of release 0.1.0 have a state
+        vars(self).update(self.upgrade(1, fields))
 
 
 def _best_on_simplex(products: np.ndarray) -> np.ndarray:
@@ -47,22 +67,22 @@ def _best_on_simplex(products: np.ndarray) -> np.ndarray:
     return best
 
 
-def _departures(sources: tuple[str, ...], pooled: np.ndarray) -> np.ndarray:
+def _departures(sources: list[Source], pooled: np.ndarray) -> np.ndarray:
     """Return matrices D such that w' D w is the squared distance of w from the usual weights.
 
     Where those hardly beat the mean over the whole table, the mean takes their place.
     """
-    usual = np.array([_USUAL_WEIGHTS[source] for source in sources])
-    usual, mean = usual / usual.sum(), np.eye(len(sources))[sources.index("mean")]
+    usual = np.array([source.usual_weight for source in sources])
+    usual, mean = usual / usual.sum(), np.eye(len(sources))[sources.index(MEAN)]
     skill = 1 - usual @ pooled @ usual / np.maximum(mean @ pooled @ mean, 1e-300)
     trust = np.clip(10 * skill, 0, 1)[..., None]
     departure = np.eye(len(sources)) - (trust * usual + (1 - trust) * mean)[..., None]
     return departure.swapaxes(-1, -2) @ departure
 
 
-def _fit_weights(trial: Trial, sources: tuple[str, ...], fills: np.ndarray) -> np.ndarray:
+def _fit_weights(trial: Trial, sources: list[Source], fills: np.ndarray) -> np.ndarray:
     """Return (N_FOLDS + 1, p, sources) weights: without each fold in turn, then from all cells."""
-    n_levels = trial.work.layout.n_levels
+    n_levels = trial.state.layout.n_levels
     misses = fills - trial.truth[:, None]
     is_category = n_levels[trial.columns] > 0
     typical = np.sqrt(trial.by_column(misses[:, 0] ** 2))[trial.columns]
@@ -85,26 +105,36 @@ def _fit_weights(trial: Trial, sources: tuple[str, ...], fills: np.ndarray) -> n
     weights = _best_on_simplex(evidence).reshape(products.shape[:3])
 
     leads = sums(wins) - _CLEAR_WIN * np.sqrt(sums(wins**2))
-    leads[..., sources.index("helper")] = -np.inf  # it holds scores, not levels
+    leads[..., [not source.for_categories for source in sources]] = -np.inf
     choices = np.eye(len(sources))[leads.argmax(axis=2)]
     unscored = sums(np.ones(len(misses))) == 0
     return np.where(((n_levels > 0) | unscored)[..., None], choices, weights)
 
 
-def fit_blend(trial: Trial, sources: tuple[str, ...]) -> tuple[Blend, np.ndarray]:
-    """Return the blend, and its fills of the hidden cells by weights that did not see them.
+class BlendLearner(Learner):
+    """Weighs every source that earlier stages offer for blending."""
 
-    The first of `sources` is preferred where the hidden cells do not tell them apart.
-    """
-    work = trial.work
-    fills = np.column_stack([trial.at_hidden(work.estimates[source]) for source in sources])
-    weights = _fit_weights(trial, sources, fills)
-    blended = (weights[trial.folds, trial.columns] * fills).sum(axis=1)
-    return Blend(sources, work.backend.to_device(weights[-1].T)), blended
+    def rehearse(self, trial: Trial) -> None:
+        estimates = trial.state.estimates
+        sources = [source for source in estimates if source.usual_weight is not None]
+        # The first is preferred where the hidden cells do not tell them apart.
+        first = max(sources, key=lambda source: source.usual_weight or 0.0)
+        sources.sort(key=lambda source: source != first)
+        fills = np.column_stack([trial.at_hidden(estimates[source]) for source in sources])
+        weights = _fit_weights(trial, sources, fills)
+        trial.fills = (weights[trial.folds, trial.columns] * fills).sum(axis=1)
+        self.names, self.weights = tuple(source.name for source in sources), weights[-1]
+        n_levels = trial.state.layout.n_levels
+        trial.methods = [self._describe(*pair) for pair in zip(self.weights, n_levels, strict=True)]
 
+    def fit(self, state: FillState) -> list[Stage]:
+        stage = Blend(self.names, state.backend.to_device(self.weights.T))
+        stage.run(state)
+        return [stage]
 
-def describe_blend(sources: tuple[str, ...], weights: np.ndarray, is_category: bool) -> str:
-    """Name the sources that carry a tenth or more of one column, largest first."""
-    shown = {"helper": "linear", "mean": "mode" if is_category else "mean"}
-    names = [shown.get(source, source) for source in sources]
-    return " + ".join(names[i] for i in np.argsort(-weights, kind="stable") if weights[i] >= 0.1)
+    def _describe(self, weights: np.ndarray, n_levels: int) -> str:
+        """Name the sources that carry a tenth or more of one column, largest first."""
+        names = ["mode" if n_levels and name == MEAN.name else name for name in self.names]
+        return " + ".join(
+            names[i] for i in np.argsort(-weights, kind="stable") if weights[i] >= 0.1
+        )

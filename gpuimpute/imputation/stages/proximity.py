@@ -8,16 +8,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuimpute.backend.types import Array, Forest, LeafIndex, Splitter
-from gpuimpute.imputation.stages.base import PROXIMITY, Work
-from gpuimpute.imputation.stages.column_forests import EVEN_BINS
+from gpuimpute.imputation.scoring.trial import N_FOLDS, Trial
+from gpuimpute.imputation.stages.base import Learner, Stage, few_trees
+from gpuimpute.imputation.stages.column_forests import CATEGORY_PASSES, EVEN_BINS, ColumnGrower
+from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
 from gpuimpute.models.binning import Binning, fit_binning
+from gpuimpute.models.cuml import grow_cuml
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch
+from gpuimpute.progress import logger
 from gpuimpute.proximity.fill import Rule, fill_from_donors, index_donors
-from gpuimpute.seeds import spawn_seeds
+from gpuimpute.seeds import PROXIMITY, spawn_seeds
+from gpuimpute.storage import checks
+from gpuimpute.tags import stored
+
+DONORS = Source("proximity", usual_weight=0.2)
+_LABEL_TREES = 200
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ProximitySettings:
     """How a pass grows its forest and fills from it."""
 
     rule: Rule
@@ -28,15 +37,19 @@ class Recipe:
     cuml: bool = False
 
 
+@stored("proximity pass")
 @dataclass(frozen=True)
 class ProximityPass:
     forest: Forest
     index: LeafIndex
 
 
+@stored("proximity fill")
 @dataclass(frozen=True)
-class ProximityFill:
+class ProximityFill(Stage):
     """Passes that take their donors from the fitted rows."""
+
+    needs, provides = (ROUGH,), (DONORS,)
 
     donors: Array  # (n, p) float64: the fitted rows, with their gaps
     binning: Binning
@@ -44,76 +57,95 @@ class ProximityFill:
     passes: tuple[ProximityPass, ...]
     skipped: int | None  # the label's column, which a forest predicts instead
 
-    def run(self, work: Work) -> None:
+    def run(self, state: FillState) -> None:
         for one in self.passes:
-            bins = self.binning(work.backend, work.current)
-            with work.backend.stage("apply"):
-                leaves = work.backend.apply(one.forest, bins)
-            self.refill(work, leaves, one.index)
+            bins = self.binning(state.backend, state.filled)
+            with state.backend.stage("apply"):
+                leaves = state.backend.apply(one.forest, bins)
+            self.refill(state, leaves, one.index)
 
-    def refill(self, work: Work, leaves: Array, index: LeafIndex) -> None:
-        n_levels = work.layout.n_levels
-        wanted = work.gaps & work.backend.to_device(np.arange(len(n_levels)) != self.skipped)
-        fills = fill_from_donors(
-            work.backend, leaves, index, self.donors, n_levels, wanted, self.rule
+    def check(self, layout: Layout, sources: set[Source]) -> None:
+        p, rule = len(layout.n_levels), self.rule
+        checks.check_array(self.donors, np.float64, (None, p), "donors")
+        checks.require(len(self.donors) and not np.isinf(self.donors).any(), "donors")
+        checks.check_codes(self.donors, layout.n_levels, "levels of donors")
+        checks.check_binning(self.binning, p)
+        checks.check_positions([] if self.skipped is None else [self.skipped], p, "label")
+        checks.check_type(rule, Rule)
+        checks.require(type(rule.by_size) is type(rule.mean_vote) is bool, "rule")
+        checks.check_whole(
+            1 if rule.n_neighbors is None else rule.n_neighbors, 1, 2**63 - 1, "n_neighbors"
         )
-        work.offer("proximity", fills)
+        checks.check_type(self.passes, tuple)
+        checks.require(self.passes, "number of passes")
+        for one in self.passes:
+            checks.check_type(one, ProximityPass)
+            checks.check_forest(one.forest, 1, p)
+            checks.check_leaf_index(one.index, one.forest, len(self.donors))
+
+    def refill(self, state: FillState, leaves: Array, index: LeafIndex) -> None:
+        n_levels = state.layout.n_levels
+        wanted = state.gaps & state.backend.to_device(np.arange(len(n_levels)) != self.skipped)
+        fills = fill_from_donors(
+            state.backend, leaves, index, self.donors, n_levels, wanted, self.rule
+        )
+        state.offer(DONORS, fills)
 
 
 class ProximityGrower:
     """Grows passes on one table. With a `label` column the forests predict it; without one they
     tell the real rows from synthetic ones."""
 
-    def __init__(self, work: Work, recipe: Recipe, label: int | None, seed: int) -> None:
-        self.work, self.recipe, self.label, self.seed = work, recipe, label, seed
-        layout = work.layout
+    def __init__(self, state: FillState, settings: ProximitySettings, label: int | None) -> None:
+        self.state, self.settings, self.label, self.seed = state, settings, label, state.seed
+        layout = state.layout
         self.columns = np.flatnonzero(layout.predictors & (np.arange(len(layout.lows)) != label))
-        binning = fit_binning(work.backend, work.values, layout.n_levels, EVEN_BINS)
-        self.empty = ProximityFill(work.values, binning, recipe.rule, (), label)
+        binning = fit_binning(state.backend, state.values, layout.n_levels, EVEN_BINS)
+        self.empty = ProximityFill(state.values, binning, settings.rule, (), label)
 
     def stage(self, passes: list[ProximityPass]) -> ProximityFill:
         empty = self.empty
         return ProximityFill(empty.donors, empty.binning, empty.rule, tuple(passes), empty.skipped)
 
     def grow_pass(self, n_trees: int, number: int) -> ProximityPass:
-        work, backend, recipe = self.work, self.work.backend, self.recipe
-        xp, n_rows = backend.xp, len(work.values)
+        state, backend, settings = self.state, self.state.backend, self.settings
+        xp, n_rows = backend.xp, len(state.values)
         forest_seed, synthetic_seed = spawn_seeds(self.seed, 2, PROXIMITY, number).tolist()
-        bins = grown_on = self.empty.binning(backend, work.current)
+        bins = grown_on = self.empty.binning(backend, state.filled)
         if self.label is None:
             grown_on = xp.concatenate([bins, self._synthetic(bins, synthetic_seed)])
             n_classes, target = 2, xp.arange(2 * n_rows) // n_rows
         else:
-            n_classes = int(work.layout.n_levels[self.label])
+            n_classes = int(state.layout.n_levels[self.label])
             target = (class_codes if n_classes else fixed_point)(
-                backend, work.current[:, self.label]
+                backend, state.filled[:, self.label]
             )
 
         n_columns = len(self.columns)
         max_features = max(1, math.isqrt(n_columns) if n_classes else n_columns // 3)
-        min_leaf = recipe.min_leaf or (3 if recipe.splitter == "random" else 1 if n_classes else 5)
-        if recipe.splitter == "random" and self.label is None:
+        min_leaf = settings.min_leaf or (
+            3 if settings.splitter == "random" else 1 if n_classes else 5
+        )
+        if settings.splitter == "random" and self.label is None:
             # Choosing among more columns finds the synthetic rows sooner, which leaves the real
             # ones in a few large leaves.
             max_features = 1
         batch = make_batch(
             backend,
-            n_levels=work.layout.n_levels,
+            n_levels=state.layout.n_levels,
             targets=target,
             n_classes=n_classes,
             columns=self.columns if n_columns else np.array([-1]),
             seeds=[forest_seed],
             n_trees=n_trees,
             max_features=max_features,
-            bag=1.0 if recipe.splitter == "random" and not recipe.out_of_bag else "bootstrap",
+            bag=1.0 if settings.splitter == "random" and not settings.out_of_bag else "bootstrap",
             min_leaf=min_leaf,
-            splitter=recipe.splitter,
+            splitter=settings.splitter,
             content="nothing",
         )
         with backend.stage("grow"):
-            if recipe.cuml and n_columns:
-                from gpuimpute.models.cuml import grow_cuml
-
+            if settings.cuml and n_columns:
                 # cuML takes no list of columns, but it cannot split on a constant one.
                 allowed = np.isin(np.arange(bins.shape[1]), self.columns).astype(np.uint8)
                 forest = grow_cuml(
@@ -129,14 +161,14 @@ class ProximityGrower:
             else:
                 forest = backend.grow(grown_on, batch)
         with backend.stage("apply"):
-            leaves = backend.apply(forest, bins, batch if recipe.out_of_bag else None)
-        index = index_donors(backend, forest, leaves, recipe.rule)
-        self.empty.refill(work, leaves, index)
+            leaves = backend.apply(forest, bins, batch if settings.out_of_bag else None)
+        index = index_donors(backend, forest, leaves, settings.rule)
+        self.empty.refill(state, leaves, index)
         return ProximityPass(forest, index)
 
     def _synthetic(self, bins: Array, seed: int) -> Array:
         """Rows with the real columns' ranges, or their distributions, but no dependence."""
-        backend, xp, layout = self.work.backend, self.work.backend.xp, self.work.layout
+        backend, xp, layout = self.state.backend, self.state.backend.xp, self.state.layout
         n_rows, n_columns = bins.shape
         with backend.stage("synthetic rows"):
             draws = xp.arange(n_rows * n_columns, dtype=np.uint64).reshape(n_rows, n_columns)
@@ -145,10 +177,81 @@ class ProximityGrower:
                 draws *= np.uint64(multiplier)
                 draws ^= draws >> np.uint64(31)
             draws = (draws >> np.uint64(32)).astype(np.int64)
-            if self.recipe.synthetic == "marginal":
+            if self.settings.synthetic == "marginal":
                 return bins[draws * n_rows >> 32, xp.arange(n_columns)]
             # A level owns the unit interval around its code.
             margin = np.where(layout.n_levels > 0, 0.5, 0.0)
             sides = backend.to_device((layout.highs - layout.lows + 2 * margin) / 2**32)
             points = draws * sides + backend.to_device(layout.lows - margin)
         return self.empty.binning(backend, points)
+
+
+@dataclass
+class OnePassLearner(Learner):
+    """One pass without a label, as a source for a blend."""
+
+    settings: ProximitySettings
+    n_trees: int
+
+    def rehearse(self, trial: Trial) -> None:
+        ProximityGrower(trial.state, self.settings, None).grow_pass(self.n_trees // 2 or 1, 0)
+
+    def fit(self, state: FillState) -> list[Stage]:
+        logger.info("Proximity forest")
+        grower = ProximityGrower(state, self.settings, None)
+        return [grower.stage([grower.grow_pass(self.n_trees, 0)])]
+
+
+@dataclass
+class PassesLearner(Learner):
+    """Passes one after another. A label's own gaps are filled by a forest, not by proximity."""
+
+    settings: ProximitySettings
+    n_trees: int
+    n_passes: int
+    early_stopping: bool = False  # the trial chooses the passes, and early ones have few trees
+    label_trees: int = _LABEL_TREES
+
+    def rehearse(self, trial: Trial) -> None:
+        state = trial.state
+        grower = ProximityGrower(state, self.settings, state.layout.label)
+        for number in range(self.n_passes):
+            _predict_labels(state, few_trees(self.label_trees), number)
+            grower.grow_pass(few_trees(self.n_trees), number)
+            trial.by_pass.append(trial.at_hidden(state.filled))
+        # The best pass without each fold of hidden cells in turn, then with all of them.
+        losses = map(trial.relative_losses, trial.by_pass)
+        by_fold = np.array([np.bincount(trial.folds, loss, N_FOLDS + 1) for loss in losses])
+        best = (by_fold.sum(axis=1, keepdims=True) - by_fold).argmin(axis=0)
+        if not self.early_stopping:
+            best[:] = self.n_passes - 1
+        trial.fills = np.array(trial.by_pass)[best[trial.folds], np.arange(len(trial.folds))]
+        trial.methods = [
+            "forest" if is_label else "proximity" for is_label in state.layout.is_label
+        ]
+        self.n_passes = trial.n_iter = int(best[-1]) + 1
+
+    def fit(self, state: FillState) -> list[Stage]:
+        grower, passes = ProximityGrower(state, self.settings, state.layout.label), []
+        for number in range(self.n_passes):
+            if (state.has_gaps & state.layout.is_label).any():
+                _predict_labels(state, self.label_trees, number)
+            logger.info("Proximity forest: pass %d of %d", number + 1, self.n_passes)
+            early = self.early_stopping and number < self.n_passes - 1
+            passes.append(
+                grower.grow_pass(few_trees(self.n_trees) if early else self.n_trees, number)
+            )
+            if not state.for_new_rows:
+                passes.clear()
+        return [grower.stage(passes), *_predict_labels(state, self.label_trees, self.n_passes)]
+
+
+def _predict_labels(state: FillState, n_trees: int, number: int) -> list[Stage]:
+    """Fill the label's gaps, if there is a label, from a forest grown on the labelled rows."""
+    layout = state.layout
+    if not (state.to_model & layout.is_label).any():
+        return []
+    columns = np.append(np.flatnonzero(layout.predictors & ~layout.is_label), -1)
+    predictors = np.broadcast_to(columns, (len(layout.is_label), len(columns)))
+    grower = ColumnGrower(state, predictors, splitter="best")
+    return grower.grow_pass(layout.is_label, n_trees, CATEGORY_PASSES + number)[0]

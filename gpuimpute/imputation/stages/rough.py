@@ -7,26 +7,39 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuimpute.backend.types import Array
-from gpuimpute.imputation.stages.base import Work
+from gpuimpute.imputation.stages.base import Learner, Stage
+from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
+from gpuimpute.storage import checks
+from gpuimpute.tags import stored
 
 
+@stored("rough fix")
 @dataclass(frozen=True)
-class RoughFix:
+class RoughFix(Stage):
+    provides = (ROUGH,)
+
     fills: Array  # (p,) float64
 
-    def run(self, work: Work) -> None:
-        work.current = work.backend.xp.where(work.gaps, self.fills, work.values)
-        work.estimates["rough"] = work.current
+    def run(self, state: FillState) -> None:
+        state.filled = state.backend.xp.where(state.gaps, self.fills, state.values)
+        state.estimates[ROUGH] = state.filled
+
+    def check(self, layout: Layout, sources: set[Source]) -> None:
+        checks.check_finite(self.fills, layout.n_levels.shape, "rough fills")
+        checks.check_codes(self.fills[None], layout.n_levels, "rough fills")
 
 
-def fit_rough(work: Work) -> RoughFix:
-    backend, xp = work.backend, work.backend.xp
-    with backend.stage("rough fix"):
-        ordered = xp.sort(xp.ascontiguousarray(xp.where(work.gaps, np.inf, work.values).T), axis=1)
-        counts, columns = (~work.gaps).sum(axis=0), xp.arange(len(ordered))
-        medians = ordered[columns, (counts - 1) // 2] / 2 + ordered[columns, counts // 2] / 2
-        # Levels are coded by falling frequency, so the mode is 0.
-        has_median = backend.to_device(work.layout.n_levels == 0) & (counts > 0)
-        stage = RoughFix(work.clip(xp.where(has_median, medians, 0.0)))
-        stage.run(work)
-    return stage
+class RoughLearner(Learner):
+    def fit(self, state: FillState) -> list[Stage]:
+        backend, xp = state.backend, state.backend.xp
+        with backend.stage("rough fix"):
+            ordered = xp.sort(
+                xp.ascontiguousarray(xp.where(state.gaps, np.inf, state.values).T), axis=1
+            )
+            counts, columns = (~state.gaps).sum(axis=0), xp.arange(len(ordered))
+            medians = ordered[columns, (counts - 1) // 2] / 2 + ordered[columns, counts // 2] / 2
+            # Levels are coded by falling frequency, so the mode is 0.
+            has_median = backend.to_device(state.layout.n_levels == 0) & (counts > 0)
+            stage = RoughFix(state.clip(xp.where(has_median, medians, 0.0)))
+            stage.run(state)
+        return [stage]

@@ -81,8 +81,9 @@ def test_auto_takes_cuml_only_for_settings_that_it_has(cuml, penguins):
     for kind in (gi.ProximityImputer, gi.AutoImputer):
         assert kind(**FEW).fit(table).forest_ == "native"
     gi.rf_impute(table.drop(columns="species"), table.species, n_estimators=3)
-    assert not cuml
     gi.rf_impute_unsupervised(table, n_estimators=3)
+    assert not cuml
+    gi.rf_impute_unsupervised(table, n_estimators=3, forest="cuml")
     assert len(cuml) == 5
 
 

@@ -1,4 +1,4 @@
-"""How `estimators.pkl.gz` was made, by release 0.1.0 with pandas 3. It is never made again."""
+"""How `estimators.pkl.gz` was made, by release 0.1.0 with pandas 2. It is never made again."""
 
 import gzip
 import pickle

@@ -1,0 +1,55 @@
+"""The parts of the docstrings that all imputers share."""
+
+import inspect
+from collections.abc import Callable
+from typing import TypeVar
+
+_Documented = TypeVar("_Documented", bound=Callable[..., object])
+
+_SHARED = {
+    "{roles}": """\
+categorical : columns, optional
+    Exactly which numeric columns hold categories. By default it is inferred. Text always does.
+columns, predictors : columns, optional
+    The columns to fill, and those that may inform a fill. By default all.
+target : column, optional
+    The column of X that holds a label. It informs the fills, and its own gaps are filled.""",
+    "{fitting}": """\
+supervised : bool, default False
+    Use the y of `fit` as such a label. Its completed form is then `transduction_`.
+add_indicator : bool, default False
+    Append a flag for each column that had gaps when fitted.
+max_fit_rows : int or None
+    Learn from a sample of this many rows when there are more. Every row is filled.""",
+    "{computing}": """\
+memory : int or str, optional
+    A bound on workspaces, in bytes or as text such as "2GB". It never changes a result.
+device : {"auto", "cpu", "cuda", "cuda:N"}, default "auto"
+random_state : int or Generator, optional
+n_jobs : int, optional
+    CPU threads. By default all.
+verbose : bool, default False
+    Print progress.""",
+    "{attributes}": """\
+errors_ : DataFrame
+    A row for each filled column: its error on hidden cells, beside the median's or the mode's.
+history_ : DataFrame
+    The trial's error after each pass, where the rough fix's is 1.
+schema_ : Schema
+    What each column was taken to be.
+transduction_ : labels
+    The completed y, after a supervised fit.
+n_iter_, seed_, device_, forest_
+    The passes, seed, device and source of forests that were used.
+n_features_in_, feature_names_in_
+    As in scikit-learn.""",
+}
+
+
+def with_shared_docs(item: _Documented) -> _Documented:
+    """Write out the names in braces in a docstring."""
+    text = inspect.cleandoc(item.__doc__ or "")
+    for name, part in _SHARED.items():
+        text = text.replace(name, part)
+    item.__doc__ = text
+    return item

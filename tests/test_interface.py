@@ -1,0 +1,32 @@
+"""What `help`, editors and type checkers see of each public name."""
+
+import ast
+import doctest
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import gpuimpute as gi
+
+DOCUMENTED = [name for name, home in gi._HOMES.items() if home.startswith(("imputation", "api"))]
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_the_docstring_has_every_parameter_and_a_working_example(name):
+    item = getattr(gi, name)
+    text = inspect.getdoc(item)
+    headings = " ".join(line.split(" : ")[0] for line in text.splitlines() if line[:1] != " ")
+    assert set(inspect.signature(item).parameters) <= set(re.findall(r"\w+", headings))
+    example = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert tried and not failed
+
+
+def test_type_checkers_see_the_names_that_load_lazily():
+    tree = ast.parse(Path(gi.__file__).read_text())
+    block = next(node for node in tree.body if isinstance(node, ast.If))
+    seen = {alias.name: line.module for line in block.body for alias in line.names}
+    assert seen == {name: f"gpuimpute.{home}" for name, home in gi._HOMES.items()}
+    assert Path(gi.__file__).with_name("py.typed").exists()
