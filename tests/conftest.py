@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-import gpuimpute.backend.cuda as cuda_package
-from gpuimpute.backend.cuda.sources import all_sources
+from gpuimpute.backend.cuda import device as cuda_device
+from gpuimpute.backend.cuda.compiler import all_sources
 from tests.backend.emulator import arrays, kernels, module
 
 IN_CI = os.environ.get("CI", "").lower() == "true"
@@ -28,7 +28,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: runs CUDA kernels (set by the `cuda` fixture)")
     # device="auto" means the CPU unless a test asks for `cuda`, in child processes too.
-    cuda_package._driver_shows_gpu = lambda: False
+    cuda_device._driver_shows_gpu = lambda: False
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -60,7 +60,7 @@ def require(available, reason):
 @pytest.fixture
 def cuda(request, monkeypatch):
     """The `cupy` module. In this test device="cuda" works, and device="auto" chooses it."""
-    monkeypatch.setattr(cuda_package, "_driver_shows_gpu", lambda: True)
+    monkeypatch.setattr(cuda_device, "_driver_shows_gpu", lambda: True)
     # Otherwise forest="auto" would take cuML where it is installed, and differ from the CPU.
     monkeypatch.setitem(sys.modules, "cuml", None)
     if request.config.getoption("--gpu"):

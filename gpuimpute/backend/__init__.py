@@ -7,10 +7,18 @@ import warnings
 from numbers import Integral
 
 from gpuimpute.backend.base import Backend, record_stages
+from gpuimpute.backend.cuda.device import gpu_present, open_cuda
 from gpuimpute.backend.memory import free_host_memory, parse_memory
 from gpuimpute.errors import DeviceError, GpuImputeWarning, InputError
 
-__all__ = ["Backend", "free_host_memory", "get_backend", "parse_memory", "record_stages"]
+__all__ = [
+    "Backend",
+    "free_host_memory",
+    "get_backend",
+    "gpu_present",
+    "parse_memory",
+    "record_stages",
+]
 
 
 def get_backend(
@@ -28,18 +36,15 @@ def get_backend(
         raise InputError(f"n_jobs={n_jobs!r} must be a number of threads, or -1 for every core")
     size = None if memory is None else parse_memory(memory)
 
-    if device != "cpu":
-        from gpuimpute.backend import cuda
+    if device not in ("auto", "cpu"):
+        return open_cuda(int(match[1] or 0), n_jobs, size)
+    if device == "auto" and gpu_present():
+        try:
+            return open_cuda(0, n_jobs, size)
+        except DeviceError as error:
+            message = f"Using the CPU although there is a GPU: {error}"
+            warnings.warn(message, GpuImputeWarning, stacklevel=2)
 
-        if device != "auto":
-            return cuda.open_cuda(int(match[1] or 0), n_jobs, size)
-        if cuda.gpu_present():
-            try:
-                return cuda.open_cuda(0, n_jobs, size)
-            except DeviceError as error:
-                message = f"Using the CPU although there is a GPU: {error}"
-                warnings.warn(message, GpuImputeWarning, stacklevel=2)
-
-    from gpuimpute.backend.cpu import CpuBackend
+    from gpuimpute.backend.cpu.backend import CpuBackend
 
     return CpuBackend(n_jobs, size)

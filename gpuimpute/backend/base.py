@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -31,11 +31,15 @@ def record_stages() -> Iterator[dict[str, float]]:
 class Backend(ABC):
     """A device, its array module, and the primitives that run on it."""
 
-    xp: Any
     name: str  # "cpu" or "cuda"
     description: str  # for people: the card's name, or the number of threads
     n_jobs: int | None  # CPU threads, which also bounds a GPU job's work on the host
     budget: int  # bytes that one workspace may take; it never changes a result
+
+    @property
+    @abstractmethod
+    def xp(self) -> ModuleType:
+        """NumPy or CuPy."""
 
     @abstractmethod
     def to_device(self, array: Array) -> Array:
@@ -69,7 +73,7 @@ class Backend(ABC):
 
     @abstractmethod
     def grow(self, bins: Array, batch: Batch) -> Forest:
-        """Grow the batch's trees on `bins`, (n, p) uint8. `cpu/grow.py` defines the result."""
+        """Grow the batch's trees on `bins`, (n, p) uint8. `cpu/growth.py` defines the result."""
 
     @abstractmethod
     def apply(self, forest: Forest, bins: Array, out_of_bag: Batch | None = None) -> Array:

@@ -15,8 +15,7 @@ import numpy as np
 import pandas as pd
 
 import gpuimpute as gi
-from gpuimpute.backend import get_backend
-from gpuimpute.backend.cuda import gpu_present
+from gpuimpute.backend import get_backend, gpu_present
 from gpuimpute.errors import DeviceError
 
 _REQUIRED = ("numpy", "numba", "pandas", "pyarrow", "scipy", "scikit-learn")

@@ -16,7 +16,7 @@ import pyarrow as pa
 from dask.system import CPU_COUNT
 from distributed import Client, KilledWorker, LocalCluster, WorkerPlugin, as_completed, get_worker
 
-from gpuimpute.backend.cuda import gpu_present
+from gpuimpute.backend import gpu_present
 from gpuimpute.errors import DeviceError, GpuImputeError, InputError
 from gpuimpute.io.sources import Chunk
 from gpuimpute.jobs.counts import FillCounts

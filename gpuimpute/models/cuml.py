@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gpuimpute.backend import Backend
-from gpuimpute.backend.cpu.jit import kernel
+from gpuimpute.backend.cpu.compiler import kernel
 from gpuimpute.backend.types import (
     ALWAYS_LEFT,
     COLUMN,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuimpute.backend.cpu import CpuBackend
+from gpuimpute.backend.cpu.backend import CpuBackend
 from gpuimpute.backend.cpu.lanes import LANES
 from gpuimpute.backend.cpu.mixture import Components, Scratch, make_scratch, sum_moments
 from gpuimpute.backend.types import NO_COMPONENT, Mixture

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuimpute.backend.cpu.jit import kernel
-from gpuimpute.backend.cpu.threads import Threads
+from gpuimpute.backend.cpu.compiler import kernel
+from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.types import ClassRuns
 
 

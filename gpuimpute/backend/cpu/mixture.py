@@ -9,13 +9,14 @@ every leave-one-out answer at once: cell j is expected at ``value - r[j] / D[j]`
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuimpute.backend.cpu.jit import inline, kernel
+from gpuimpute.backend.cpu.compiler import inline, kernel
 from gpuimpute.backend.cpu.lanes import (
     LANES,
+    Vector,
     convert,
     greatest,
     load,
@@ -25,6 +26,7 @@ from gpuimpute.backend.cpu.lanes import (
     where,
     zeros,
 )
+from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.types import MIXTURE_FREEDOM, MIXTURE_TEMPER, NO_COMPONENT, Mixture
 
 
@@ -55,18 +57,32 @@ def make_scratch(mixture: Mixture) -> Scratch:
     return Scratch(np.empty(d, np.uint8), *(np.empty((*shape, LANES)) for shape in shapes))
 
 
+def expect(threads: Threads, mixture: Mixture, scores: np.ndarray) -> np.ndarray:
+    result = np.empty(scores.shape)
+    threads.run(
+        expect_rows,
+        len(scores),
+        mixture.precisions.size // 8,
+        Components(mixture.means, mixture.precisions, mixture.log_weights),
+        scores,
+        result,
+        scratch=lambda: (make_scratch(mixture),),
+    )
+    return result
+
+
 @inline
-def _get(array: np.ndarray, place: int) -> Any:
+def _get(array: np.ndarray, place: int) -> Vector:
     return load(array, place * LANES)
 
 
 @inline
-def _put(array: np.ndarray, place: int, lanes: Any) -> None:
+def _put(array: np.ndarray, place: int, lanes: Vector) -> None:
     store(array, place * LANES, lanes)
 
 
 @inline
-def _log(positive: Any) -> Any:
+def _log(positive: Vector) -> Vector:
     """The natural logarithm to 2e-4, from the exponent and a series in the mantissa."""
     bits = reinterpret(positive, np.int64)
     mantissa = reinterpret(bits & 0xFFFFFFFFFFFFF | 0x3FF0000000000000, np.float64)
@@ -77,7 +93,7 @@ def _log(positive: Any) -> Any:
 
 
 @inline
-def _exp(negative: Any) -> Any:
+def _exp(negative: Vector) -> Vector:
     """Roughly e to a power <= 0, as (1 + x / 256) ** 256; 0 below -30."""
     power = where(negative > -30.0, negative * (1 / 256) + 1.0, 0.0)
     for _ in range(8):
@@ -86,7 +102,7 @@ def _exp(negative: Any) -> Any:
 
 
 @inline
-def _log_tail(distance: Any, n_observed: int) -> Any:
+def _log_tail(distance: Vector, n_observed: int) -> Vector:
     distance = where(distance > 0.0, distance, 0.0)
     return _log(distance * (1 / MIXTURE_FREEDOM) + 1.0) * (MIXTURE_FREEDOM + n_observed)
 
@@ -103,7 +119,7 @@ def _list_gaps(row: np.ndarray, gaps: np.ndarray) -> int:
 @inline
 def _condition(
     row: np.ndarray, gaps: np.ndarray, components: Components, block: int, scratch: Scratch
-) -> tuple[Any, Any]:
+) -> tuple[Vector, Vector]:
     """Return the log weight with the observed cells' determinant, and their squared distance."""
     d, precision = len(row), components.precisions[block]
     eliminated, inverses, residuals = scratch.eliminated, scratch.inverses, scratch.residuals

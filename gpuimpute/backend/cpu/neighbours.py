@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuimpute.backend.cpu.hashing import mix
-from gpuimpute.backend.cpu.jit import inline, kernel
+from gpuimpute.backend.cpu.compiler import inline, kernel
+from gpuimpute.backend.cpu.launcher import Threads
+from gpuimpute.backend.cpu.trees import mix
+from gpuimpute.backend.runs import starts_of
 from gpuimpute.backend.types import LEAF_UNIT, LeafIndex
 
 _LAST_ROW = 0x7FFFFFFF  # a donor's key is weight << 32 | _LAST_ROW - row: larger is closer
+_LEAF_SUM_BYTES = 2**22  # leaf sums are read in no order, so they should stay in cache
 
 
 class Index(NamedTuple):
@@ -36,6 +39,117 @@ def make_scratch(index: LeafIndex) -> Scratch:
         np.empty(index.n_rows + 1, np.int64),
         np.empty((len(index.offsets) - 1, 2), np.int64),
     )
+
+
+def index_leaves(threads: Threads, leaves: np.ndarray, offsets: np.ndarray, cap: int) -> LeafIndex:
+    n_trees, n_rows = leaves.shape
+    sizes = np.zeros(offsets[-1], np.int32)
+    threads.run(count_members, n_trees, 2 * n_rows, leaves, offsets, sizes)
+    starts = starts_of(np, np.minimum(sizes, min(cap, n_rows)))
+    index = LeafIndex(offsets, starts, np.empty(starts[-1], np.int32), n_rows)
+    most_leaves = np.diff(offsets).max()
+    threads.run(
+        place_members,
+        n_trees,
+        5 * n_rows,
+        leaves,
+        sizes,
+        make_index(index, False),
+        scratch=lambda: (np.empty(most_leaves, np.int32), np.empty(n_rows, np.int32)),
+    )
+    return index
+
+
+def nearest(
+    threads: Threads, leaves: np.ndarray, index: LeafIndex, k: int, by_size: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    n_trees, n_queries = leaves.shape
+    rows, weights = np.full((n_queries, k), -1, np.int32), np.zeros((n_queries, k), np.int32)
+    threads.run(
+        find_nearest,
+        n_queries,
+        100 * n_trees,
+        leaves,
+        make_index(index, by_size),
+        rows,
+        weights,
+        scratch=lambda: (make_scratch(index),),
+    )
+    return rows, weights
+
+
+def fill_nearest(
+    threads: Threads,
+    leaves: np.ndarray,
+    index: LeafIndex,
+    k: int,
+    by_size: bool,
+    donors: np.ndarray,
+    n_levels: np.ndarray,
+    wanted: np.ndarray,
+) -> np.ndarray:
+    fills = np.full(wanted.shape, np.nan)
+    threads.run(
+        fill_queries,
+        len(wanted),
+        100 * len(leaves),
+        leaves,
+        make_index(index, by_size),
+        int(k),
+        donors,
+        n_levels,
+        wanted,
+        fills,
+        scratch=lambda: (
+            make_scratch(index),
+            np.empty((index.n_rows, 2), np.int32),
+            np.zeros(n_levels.max(), np.int64),
+        ),
+    )
+    return fills
+
+
+def sum_leaf_mates(
+    threads: Threads,
+    leaves: np.ndarray,
+    index: LeafIndex,
+    by_size: bool,
+    features: np.ndarray,
+    budget: int,
+) -> np.ndarray:
+    (n_trees, n_queries), width = leaves.shape, features.shape[1]
+    result = np.zeros((n_queries, width))
+    most_leaves = int(np.diff(index.offsets).max())
+    step = max(1, min(budget, _LEAF_SUM_BYTES) // (8 * max(width, 1) * most_leaves))
+    sums = np.empty((step * most_leaves, width))
+    for first in range(0, n_trees, step):
+        offsets = index.offsets[first : first + step + 1]
+        threads.run(
+            sum_leaves,
+            int(offsets[-1] - offsets[0]),
+            width * (1 + index.n_rows // most_leaves) // 4,
+            make_index(index, by_size),
+            offsets[0],
+            features,
+            sums,
+        )
+        threads.run(
+            add_leaves,
+            n_queries,
+            step * width // 4,
+            leaves[first : first + step],
+            offsets - offsets[0],
+            sums,
+            result,
+        )
+    return result
+
+
+def count_shared(threads: Threads, leaves: np.ndarray) -> np.ndarray:
+    n_rows = leaves.shape[1]
+    counts = np.zeros((n_rows, n_rows), np.int32)
+    threads.run(count_pairs, n_rows, leaves.size // 8, leaves, counts)
+    return counts
 
 
 @kernel
@@ -101,7 +215,7 @@ def _pop(heap: np.ndarray, size: int) -> tuple[int, int]:
 
 
 @inline
-def _gather(leaves: np.ndarray, index: Index, scratch: Scratch) -> Any:
+def _gather(leaves: np.ndarray, index: Index, scratch: Scratch) -> np.int64:
     """Make a heap of one query's leaf-mates in `scratch.keys`; return their number."""
     weights, keys, spans = scratch
     # A loop of its own, so that these cache misses overlap.

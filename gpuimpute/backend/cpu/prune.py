@@ -11,8 +11,8 @@ import math
 
 import numpy as np
 
-from gpuimpute.backend.cpu.jit import inline, kernel
-from gpuimpute.backend.cpu.threads import Threads
+from gpuimpute.backend.cpu.compiler import inline, kernel
+from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.types import LEFT, RIGHT, Forest, Pruning
 
 _LEAF, _NODE = 0, 1

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuimpute.backend.cpu.hashing import BAG_STREAM, derive
-from gpuimpute.backend.cpu.jit import inline, kernel
-from gpuimpute.backend.cpu.samples import goes_left, in_subset
+from gpuimpute.backend.cpu.compiler import inline, kernel
+from gpuimpute.backend.cpu.launcher import Threads
+from gpuimpute.backend.cpu.trees import BAG_STREAM, derive, goes_left, in_subset
 from gpuimpute.backend.types import COLUMN, LEFT, RULE, SUBSET_RULE, Batch, Forest
 
 BLOCK = 2048  # rows that descend together; their state stays in the first-level cache
+_DESCENT_NS = 25  # the rough time of one row in one tree
 
 
 class Trees(NamedTuple):
@@ -41,6 +42,58 @@ def make_trees(forest: Forest, batch: Batch | None) -> Trees:
     else:
         bags = (batch.seeds, batch.bags, batch.weights, batch.weights_of)
     return Trees._make([*(getattr(forest, name) for name in Trees._fields[: -len(bags)]), *bags])
+
+
+def bin_values(
+    threads: Threads, values: np.ndarray, edges: np.ndarray, gap_bins: np.ndarray
+) -> np.ndarray:
+    bins = np.empty(values.shape, np.uint8)
+    cost = 5 * values.shape[1]
+    threads.run(bin_rows, len(values), cost, values, edges, gap_bins, bins)
+    return bins
+
+
+def apply(
+    threads: Threads, forest: Forest, bins: np.ndarray, out_of_bag: Batch | None
+) -> np.ndarray:
+    leaves = np.empty((len(forest.offsets) - 1, len(bins)), np.int32)
+    threads.run(
+        apply_trees,
+        len(leaves),
+        _DESCENT_NS * len(bins),
+        make_trees(forest, out_of_bag),
+        bins,
+        np.arange(len(bins), dtype=np.int32),
+        leaves,
+        scratch=lambda: (np.empty(BLOCK, np.int64),),
+    )
+    return leaves
+
+
+def predict(
+    threads: Threads,
+    forest: Forest,
+    bins: np.ndarray,
+    rows: np.ndarray,
+    row_offsets: np.ndarray,
+    width: int,
+    out_of_bag: Batch | None,
+) -> np.ndarray:
+    result, answers = np.zeros((len(rows), width)), np.zeros(len(rows), np.int32)
+    threads.run(
+        predict_queries,
+        len(rows),
+        _DESCENT_NS * forest.n_trees,
+        make_trees(forest, out_of_bag),
+        bins,
+        rows,
+        row_offsets,
+        result,
+        answers,
+        scratch=lambda: (np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int32)),
+    )
+    result /= np.where(answers > 0, answers, np.nan)[:, None]
+    return result
 
 
 @kernel

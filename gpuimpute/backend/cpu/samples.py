@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuimpute.backend.cpu.jit import inline
+from gpuimpute.backend.cpu.compiler import inline
 from gpuimpute.backend.types import SPLIT_CLASSES
 
 CLASS_SHIFT = 5
@@ -38,13 +38,3 @@ def row_of(item: int) -> int:
 @inline
 def weight_of(item: int) -> int:
     return item >> 32
-
-
-@inline
-def goes_left(rule: int, value: int) -> bool:
-    return (value * (rule >> 8) + (rule >> 16)) & 255 <= rule & 255
-
-
-@inline
-def in_subset(subset: np.ndarray, value: int) -> bool:
-    return (subset[value >> 5] >> (value & 31)) & 1 == 1

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuimpute.backend.cpu.hashing import FIRST_DRAW, derive
-from gpuimpute.backend.cpu.jit import inline
+from gpuimpute.backend.cpu.compiler import inline
 from gpuimpute.backend.cpu.lanes import lowest_bit, nonzero_bits
 from gpuimpute.backend.cpu.samples import GROUP_MASK, Node, row_of, weight_of
+from gpuimpute.backend.cpu.trees import FIRST_DRAW, derive
 from gpuimpute.backend.types import N_BINS, SPLIT_CLASSES, SUBSET_RULE, SUBSET_WORDS
 
 

@@ -12,14 +12,12 @@ If no candidate is valid, the valid column with the lowest ticket is taken.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from gpuimpute.backend.cpu.hashing import FIRST_DRAW, MULTIPLIER_A, MULTIPLIER_B, STEP
-from gpuimpute.backend.cpu.jit import inline
+from gpuimpute.backend.cpu.compiler import inline
 from gpuimpute.backend.cpu.lanes import (
     LANES,
+    Vector,
     convert,
     greatest,
     lane,
@@ -31,25 +29,26 @@ from gpuimpute.backend.cpu.lanes import (
     zeros,
 )
 from gpuimpute.backend.cpu.samples import GROUP_MASK, NO_SPLIT, Node, row_of, weight_of
+from gpuimpute.backend.cpu.trees import FIRST_DRAW, MULTIPLIER_A, MULTIPLIER_B, STEP
 
 
 @inline
-def _mix(words: Any) -> Any:
+def _mix(words: Vector) -> Vector:
     words = (words ^ words >> 16) * MULTIPLIER_A
     words = (words ^ words >> 15) * MULTIPLIER_B
     return words ^ words >> 16
 
 
 @inline
-def _shuffled(bins: np.ndarray, item: int, block: int, factor: Any, shift: Any) -> Any:
+def _shuffled(bins: np.ndarray, item: int, block: int, factor: Vector, shift: Vector) -> Vector:
     values = convert(load(bins, row_of(item) * bins.shape[1] + block), np.uint16)
     return (values * factor + shift) & 255
 
 
 @inline
 def _score_numbers(
-    node: Node, bins: np.ndarray, block: int, factor: Any, shift: Any, cut: Any
-) -> tuple[Any, Any]:
+    node: Node, bins: np.ndarray, block: int, factor: Vector, shift: Vector, cut: Vector
+) -> tuple[Vector, Vector]:
     weights, sums = zeros(np.int32), zeros(np.int64)
     for i in range(len(node.items)):
         item = node.items[i]
@@ -64,8 +63,14 @@ def _score_numbers(
 
 @inline
 def _score_classes(
-    node: Node, bins: np.ndarray, block: int, factor: Any, shift: Any, cut: Any, counts: np.ndarray
-) -> tuple[Any, Any]:
+    node: Node,
+    bins: np.ndarray,
+    block: int,
+    factor: Vector,
+    shift: Vector,
+    cut: Vector,
+    counts: np.ndarray,
+) -> tuple[Vector, Vector]:
     for i in range(len(node.items)):
         item = node.items[i]
         left = _shuffled(bins, item, block, factor, shift) <= cut

@@ -1,4 +1,4 @@
-"""The primitives on CuPy arrays, with the hot loops in the `.cu` files of this folder."""
+"""A GPU as a `Backend`. Each primitive is the function of its name in this folder."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cuda import bayes, neighbours, prune
+from gpuimpute.backend.cuda import bayes, grow, neighbours, prune, route
 from gpuimpute.backend.cuda import mixture as mixtures
-from gpuimpute.backend.cuda.arrays import bags_of
-from gpuimpute.backend.cuda.grow import Grower
 from gpuimpute.backend.cuda.launcher import Kernels
-from gpuimpute.backend.cuda.sources import constant
-from gpuimpute.backend.types import Array, Batch, Forest, LeafIndex, Mixture, Pruning
+from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Mixture, Pruning
 from gpuimpute.errors import MemoryLimitError
 
 _DEFAULT_BUDGET = 2**31  # tens of millions of samples: enough to fill any GPU
@@ -53,9 +51,10 @@ def retrying(primitive: _Primitive) -> _Primitive:
 class CudaBackend(Backend):
     name = "cuda"
 
-    def __init__(self, cupy: Any, ordinal: int, n_jobs: int | None, memory: int | None) -> None:
+    def __init__(
+        self, cupy: ModuleType, ordinal: int, n_jobs: int | None, memory: int | None
+    ) -> None:
         self.n_jobs = n_jobs
-        self._cupy = cupy
         self.kernels = Kernels(cupy)
         self._device = cupy.cuda.Device(ordinal)
         card = cupy.cuda.runtime.getDeviceProperties(ordinal)["name"].decode()
@@ -64,10 +63,8 @@ class CudaBackend(Backend):
         self.budget = min(_DEFAULT_BUDGET, min(memory or free, free) // 4)
 
     @property
-    def xp(self) -> Any:  # type: ignore[override]
-        """CuPy, with this GPU made current. Each thread has its own, and starts on the first."""
-        self._device.use()
-        return self._cupy
+    def xp(self) -> ModuleType:
+        return self.kernels.xp
 
     def to_device(self, array: Array) -> Array:
         return self.xp.asarray(array, order="C")
@@ -92,21 +89,15 @@ class CudaBackend(Backend):
 
     @retrying
     def bin_values(self, values: Array, edges: Array, gap_bins: Array) -> Array:
-        bins = self.xp.empty(values.shape, np.uint8)
-        size, n_columns = bins.size, bins.shape[1]
-        self.kernels.each("bin_values", size, values, edges, gap_bins, size, n_columns, bins)
-        return bins
+        return route.bin_values(self.kernels, values, edges, gap_bins)
 
     @retrying
     def grow(self, bins: Array, batch: Batch) -> Forest:
-        return Grower(self.xp, self.kernels, bins, batch, self.budget).grow()
+        return grow.grow(self.kernels, bins, batch, self.budget)
 
     @retrying
     def apply(self, forest: Forest, bins: Array, out_of_bag: Batch | None = None) -> Array:
-        leaves = self.xp.empty((len(forest.offsets) - 1, len(bins)), np.int32)
-        route = _trees(forest, bins), bags_of(self.xp, out_of_bag)
-        self.kernels.each("apply_trees", leaves.size, *route, len(bins), leaves.size, leaves)
-        return leaves
+        return route.apply(self.kernels, forest, bins, out_of_bag)
 
     @retrying
     def predict(
@@ -118,26 +109,17 @@ class CudaBackend(Backend):
         width: int,
         out_of_bag: Batch | None = None,
     ) -> Array:
-        result = self.xp.zeros((len(rows), int(width)))
-        route = _trees(forest, bins), bags_of(self.xp, out_of_bag)
-        entry_offsets = forest.entry_offsets if len(forest.entry_offsets) else None
-        leaves = forest.values, forest.labels, entry_offsets
-        queries = rows, self.to_device(row_offsets), len(row_offsets) - 1, len(rows)
-        self.kernels.each("predict_queries", len(rows), *route, *leaves, *queries, width, result)
-        return result
+        return route.predict(self.kernels, forest, bins, rows, row_offsets, width, out_of_bag)
 
     @retrying
     def index_leaves(self, leaves: Array, offsets: Array, cap: int) -> LeafIndex:
-        return neighbours.index_leaves(self.xp, self.kernels, leaves, offsets, cap, self.budget)
+        return neighbours.index_leaves(self.kernels, leaves, offsets, cap, self.budget)
 
     @retrying
     def nearest(
         self, leaves: Array, index: LeafIndex, k: int, by_size: bool
     ) -> tuple[Array, Array]:
-        rows, weights = (self.xp.empty((leaves.shape[1], int(k)), np.int32) for _ in range(2))
-        search = leaves, index, by_size, self.budget
-        neighbours.rank_donors(self.xp, self.kernels, "find_nearest", *search, k, rows, weights)
-        return rows, weights
+        return neighbours.nearest(self.kernels, leaves, index, k, by_size, self.budget)
 
     @retrying
     def fill_nearest(
@@ -150,51 +132,46 @@ class CudaBackend(Backend):
         n_levels: Array,
         wanted: Array,
     ) -> Array:
-        fills = self.xp.full(wanted.shape, np.nan)
-        search = leaves, index, by_size, self.budget
-        cells = donors, n_levels, wanted, wanted.any(axis=1), wanted.shape[1], fills
-        neighbours.rank_donors(self.xp, self.kernels, "fill_queries", *search, k, *cells)
-        return fills
+        return neighbours.fill_nearest(
+            self.kernels, leaves, index, k, by_size, donors, n_levels, wanted, self.budget
+        )
 
     @retrying
     def sum_leaf_mates(
         self, leaves: Array, index: LeafIndex, by_size: bool, features: Array
     ) -> Array:
         return neighbours.sum_leaf_mates(
-            self.xp, self.kernels, leaves, index, by_size, features, self.budget
+            self.kernels, leaves, index, by_size, features, self.budget
         )
 
     @retrying
     def expect(self, mixture: Mixture, scores: Array) -> Array:
-        return mixtures.expect(self.xp, self.kernels, mixture, scores, self.budget)
+        return mixtures.expect(self.kernels, mixture, scores, self.budget)
 
     @retrying
     def count_shared(self, leaves: Array) -> Array:
-        n_trees, n_rows = leaves.shape
-        counts = self.xp.empty((n_rows, n_rows), np.int32)
-        n_strips = -(-n_rows // constant("ROWS_PER_THREAD")) * n_rows
-        self.kernels.each("count_pairs", n_strips, leaves, n_trees, n_rows, n_strips, counts)
-        return counts
+        return neighbours.count_shared(self.kernels, leaves)
 
     @retrying
     def prune(self, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:
-        return prune.prune(self.kernels, self.xp, forest, n_classes, rule)
+        return prune.prune(self.kernels, forest, n_classes, rule)
 
     @retrying
-    def sum_by_class(self, *arguments: Array) -> tuple[Array, Array]:
-        return bayes.sum_by_class(self.kernels, self.xp, *arguments)
+    def sum_by_class(
+        self, values: Array, level_starts: np.ndarray, runs: ClassRuns, weights: Array
+    ) -> tuple[Array, Array]:
+        return bayes.sum_by_class(self.kernels, values, level_starts, runs, weights)
 
     @retrying
-    def log_likelihood(self, *arguments: Array) -> Array:
-        return bayes.log_likelihood(self.kernels, self.xp, *arguments)
-
-
-def _trees(forest: Forest, bins: Array) -> dict[str, Any]:
-    return {
-        "offsets": forest.offsets,
-        "nodes": forest.nodes,
-        "subsets": forest.subsets,
-        "bins": bins,
-        "n_columns": bins.shape[1],
-        "n_trees": forest.n_trees,
-    }
+    def log_likelihood(
+        self,
+        values: Array,
+        level_starts: np.ndarray,
+        gaussians: Array,
+        log_shares: Array,
+        fits: Array,
+        rows: Array,
+    ) -> Array:
+        return bayes.log_likelihood(
+            self.kernels, values, level_starts, gaussians, log_shares, fits, rows
+        )

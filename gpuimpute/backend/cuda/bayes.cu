@@ -1,7 +1,7 @@
 // Naive Bayes: sums by class, and log-likelihoods. Each floating-point sum belongs to one thread,
 // and runs in the order of cpu/bayes.py.
 
-#include "common.cuh"
+#include "lanes.cuh"
 
 // A thread for each (fit, run, column), so that a warp reads neighbouring cells of one row.
 extern "C" __global__ void sum_by_class(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from gpuimpute.backend.cuda.launcher import Kernels
@@ -12,13 +10,12 @@ from gpuimpute.backend.types import Array, ClassRuns
 
 def sum_by_class(
     kernels: Kernels,
-    xp: Any,
     values: Array,
     level_starts: np.ndarray,
     runs: ClassRuns,
     weights: Array,
 ) -> tuple[Array, Array]:
-    n_fits, n_classes = len(weights), len(runs.first_run) - 1
+    xp, n_fits, n_classes = kernels.xp, len(weights), len(runs.first_run) - 1
     moments = xp.zeros((n_fits, len(runs.starts) - 1, values.shape[1], 3), np.float64)
     counts = xp.zeros((n_fits, n_classes, int(level_starts[-1])), np.int32)
     arrays = (values, xp.asarray(level_starts), *runs, weights)
@@ -29,7 +26,6 @@ def sum_by_class(
 
 def log_likelihood(
     kernels: Kernels,
-    xp: Any,
     values: Array,
     level_starts: np.ndarray,
     gaussians: Array,
@@ -37,7 +33,7 @@ def log_likelihood(
     fits: Array,
     rows: Array,
 ) -> Array:
-    n_classes = gaussians.shape[1]
+    xp, n_classes = kernels.xp, gaussians.shape[1]
     result = xp.empty((len(rows), n_classes), np.float64)
     arrays = (values, xp.asarray(level_starts), gaussians, log_shares, fits, rows)
     sizes = (len(rows), values.shape[1], n_classes)

@@ -1,14 +1,15 @@
-"""Grow all trees of a batch together, level by level. growth.cuh explains the layout."""
+"""Grow all trees of a batch together, level by level. samples.cuh explains the layout."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuimpute.backend.cuda.arrays import bags_of, spans_within, starts_of
-from gpuimpute.backend.cuda.launcher import WARP, Kernels
-from gpuimpute.backend.cuda.sources import constant
+from gpuimpute.backend.cuda.compiler import constant
+from gpuimpute.backend.cuda.launcher import WARP, Kernels, Struct
+from gpuimpute.backend.cuda.trees import bags_of
+from gpuimpute.backend.runs import spans_within, starts_of
 from gpuimpute.backend.types import (
     N_BINS,
     SPLIT_CLASSES,
@@ -52,11 +53,16 @@ class _Piece(NamedTuple):
     leaf_weights: Array
 
 
-class Grower:
+def grow(kernels: Kernels, bins: Array, batch: Batch, budget: int) -> Forest:
+    return _Grower(kernels, bins, batch, budget).grow()
+
+
+class _Grower:
     """One batch on one binned matrix, grown in as few chunks of trees as `budget` allows."""
 
-    def __init__(self, xp: Any, kernels: Kernels, bins: Array, batch: Batch, budget: int) -> None:
-        self.xp, self.kernels, self.batch, self.budget = xp, kernels, batch, budget
+    def __init__(self, kernels: Kernels, bins: Array, batch: Batch, budget: int) -> None:
+        self.xp = xp = kernels.xp
+        self.kernels, self.batch, self.budget = kernels, batch, budget
         self.has_subsets = batch.splitter == "best" and bool(batch.unordered.any())
         self.tiles_per_tree = -(-len(bins) // TILE_ROWS)
         planes = np.where(
@@ -140,7 +146,7 @@ class Grower:
         n_leaves = slot_ends[tree_starts[1:] - 1] - slot_ends[tree_starts[:-1]] + 1
         return _Piece(n_leaves, nodes, subsets, *self._leaf_contents(chunk, slot_ends, n_slots))
 
-    def _split_all(self, chunk: dict[str, Any], first_tree: int, tree_starts: Array) -> None:
+    def _split_all(self, chunk: Struct, first_tree: int, tree_starts: Array) -> None:
         xp, launch, plan = self.xp, self.kernels.launch, self.plan
         n_trees, size = len(tree_starts) - 1, chunk["n_positions"]
         most_large = size // (TILE_ROWS + 1)
@@ -183,9 +189,7 @@ class Grower:
             launch("enqueue_children", n_large, WARP, plan, chunk, level, next_queue)
             queue, next_queue = next_queue, queue
 
-    def _split_large(
-        self, chunk: dict[str, Any], queue: dict[str, Any], n_large: int, n_tiles: int
-    ) -> dict[str, Any]:
+    def _split_large(self, chunk: Struct, queue: Struct, n_large: int, n_tiles: int) -> Struct:
         """Choose a split for each large node in the queue and move its samples."""
         launch, splitter = self.kernels.launch, self.splitter
         step = max(1, self.budget // 4 // (4 * splitter.tally_words))
@@ -211,7 +215,7 @@ class Grower:
         return level
 
     def _leaf_contents(
-        self, chunk: dict[str, Any], slot_ends: Array, n_slots: int
+        self, chunk: Struct, slot_ends: Array, n_slots: int
     ) -> tuple[Array, Array, Array, Array]:
         """Return the values, labels, entry counts and weights of the leaves."""
         xp, size, content = self.xp, chunk["n_positions"], self.batch.content

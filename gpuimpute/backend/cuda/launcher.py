@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuimpute.backend.cuda.sources import COMPILE_OPTIONS, Parameter, Source, all_sources
+from gpuimpute.backend.cuda.compiler import COMPILE_OPTIONS, Parameter, Source, all_sources
 
 WARP = 32
 BLOCK = 256
@@ -18,6 +18,9 @@ MAX_SHARED_BYTES = 43 * 1024
 """Every supported GPU gives a block 48 KB without opting in. The rest is for static arrays."""
 
 _BLOCKS_PER_MULTIPROCESSOR = 32
+
+Struct = dict[str, Any]
+"""The fields of a struct that a kernel takes, by name."""
 
 
 class Kernels:
@@ -33,6 +36,12 @@ class Kernels:
             self._device.attributes["MultiProcessorCount"] * _BLOCKS_PER_MULTIPROCESSOR
         )
         """A grid of this size keeps the GPU busy. Kernels stride over any further work."""
+
+    @property
+    def xp(self) -> ModuleType:
+        """CuPy, with this GPU made current. Each thread has its own, and starts on the first."""
+        self._device.use()
+        return self._cupy
 
     def load(self, name: str) -> Any:
         """Compile a kernel's file, or take it from CuPy's cache."""

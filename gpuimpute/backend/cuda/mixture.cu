@@ -2,7 +2,7 @@
 // operation here is in the same order as there.
 //
 // Half a warp takes a row, a lane to a component, so the lanes branch alike and read side by side.
-#include "common.cuh"
+#include "lanes.cuh"
 
 constexpr i32 COMPONENT_LANES = 16;
 constexpr double NO_COMPONENT = -1e30;

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from gpuimpute.backend.cuda.compiler import constant
 from gpuimpute.backend.cuda.launcher import WARP, Kernels
-from gpuimpute.backend.cuda.sources import constant
 from gpuimpute.backend.types import MIXTURE_FREEDOM, MIXTURE_TEMPER, Array, Mixture
 
 
-def expect(xp: Any, kernels: Kernels, mixture: Mixture, scores: Array, budget: int) -> Array:
-    (n_rows, d), n_blocks = scores.shape, len(mixture.means)
+def expect(kernels: Kernels, mixture: Mixture, scores: Array, budget: int) -> Array:
+    xp, (n_rows, d), n_blocks = kernels.xp, scores.shape, len(mixture.means)
     n_vectors = constant("FIXED_VECTORS") + 2 * n_blocks + d
     fitting = max(1, budget // (8 * WARP * n_vectors * d))
     n_warps = min(kernels.blocks_for(n_rows, WARP // constant("COMPONENT_LANES")), fitting)

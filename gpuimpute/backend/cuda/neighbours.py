@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from gpuimpute.backend.cuda.arrays import spans_within, starts_of
+from gpuimpute.backend.cuda.compiler import constant
 from gpuimpute.backend.cuda.launcher import BLOCK, Kernels
+from gpuimpute.backend.runs import spans_within, starts_of
 from gpuimpute.backend.types import Array, LeafIndex
 
 SHARED_KEYS = 4096
@@ -18,9 +17,9 @@ _MAX_SORTED_KEYS = 2**30
 
 
 def index_leaves(
-    xp: Any, kernels: Kernels, leaves: Array, offsets: Array, cap: int, budget: int
+    kernels: Kernels, leaves: Array, offsets: Array, cap: int, budget: int
 ) -> LeafIndex:
-    n_trees, n_rows = leaves.shape
+    xp, (n_trees, n_rows) = kernels.xp, leaves.shape
     sizes = xp.zeros(int(offsets[-1]), np.int32)
     kernels.each("count_members", leaves.size, leaves, offsets, n_rows, leaves.size, sizes)
     uncapped_starts = starts_of(xp, sizes)
@@ -37,18 +36,42 @@ def index_leaves(
     return LeafIndex(offsets, starts, members, n_rows)
 
 
-def rank_donors(
-    xp: Any,
+def nearest(
+    kernels: Kernels, leaves: Array, index: LeafIndex, k: int, by_size: bool, budget: int
+) -> tuple[Array, Array]:
+    rows, weights = (kernels.xp.empty((leaves.shape[1], int(k)), np.int32) for _ in range(2))
+    _rank_donors(kernels, "find_nearest", leaves, index, by_size, budget, k, rows, weights)
+    return rows, weights
+
+
+def fill_nearest(
+    kernels: Kernels,
+    leaves: Array,
+    index: LeafIndex,
+    k: int,
+    by_size: bool,
+    donors: Array,
+    n_levels: Array,
+    wanted: Array,
+    budget: int,
+) -> Array:
+    fills = kernels.xp.full(wanted.shape, np.nan)
+    cells = donors, n_levels, wanted, wanted.any(axis=1), wanted.shape[1], fills
+    _rank_donors(kernels, "fill_queries", leaves, index, by_size, budget, k, *cells)
+    return fills
+
+
+def _rank_donors(
     kernels: Kernels,
     kernel: str,
     leaves: Array,
     index: LeafIndex,
     by_size: bool,
     budget: int,
-    *arguments: Any,
+    *arguments: object,
 ) -> None:
     """Launch a kernel in which a block ranks one query's donors, with tables that hold any."""
-    n_trees, n_queries = leaves.shape
+    xp, (n_trees, n_queries) = kernels.xp, leaves.shape
     search = {
         "leaves": leaves,
         "offsets": index.offsets,
@@ -77,7 +100,6 @@ def table_size(n_donors: int) -> int:
 
 
 def sum_leaf_mates(
-    xp: Any,
     kernels: Kernels,
     leaves: Array,
     index: LeafIndex,
@@ -85,7 +107,7 @@ def sum_leaf_mates(
     features: Array,
     budget: int,
 ) -> Array:
-    n_queries, width = leaves.shape[1], features.shape[1]
+    xp, n_queries, width = kernels.xp, leaves.shape[1], features.shape[1]
     result = xp.zeros((n_queries, width))
     offsets = index.offsets.get()
     for first, last in spans_within(offsets, budget // (8 * max(width, 1))):
@@ -98,3 +120,11 @@ def sum_leaf_mates(
         kernels.each("add_leaves", result.size, *trees, sums, n_queries, width, result)
         del sums
     return result
+
+
+def count_shared(kernels: Kernels, leaves: Array) -> Array:
+    n_trees, n_rows = leaves.shape
+    counts = kernels.xp.empty((n_rows, n_rows), np.int32)
+    n_strips = -(-n_rows // constant("ROWS_PER_THREAD")) * n_rows
+    kernels.each("count_pairs", n_strips, leaves, n_trees, n_rows, n_strips, counts)
+    return counts

@@ -1,6 +1,6 @@
 // Error-based pruning, a thread for each tree. cpu/prune.py explains the rule.
 
-#include "common.cuh"
+#include "lanes.cuh"
 
 constexpr i32 NODE_FIELDS = 4, LEFT_LINK = 2, RIGHT_LINK = 3;
 constexpr i32 SERIES_TERMS = 40;

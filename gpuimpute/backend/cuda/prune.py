@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from gpuimpute.backend.cuda.launcher import WARP, Kernels
 from gpuimpute.backend.types import Array, Forest, Pruning
 
 
-def prune(
-    kernels: Kernels, xp: Any, forest: Forest, n_classes: int, rule: Pruning
-) -> tuple[Array, Array]:
+def prune(kernels: Kernels, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:
+    xp = kernels.xp
     nodes, n_slots, n_trees = forest.nodes.copy(), len(forest.nodes), len(forest.offsets) - 1
     leaf_counts = xp.zeros((n_slots, n_classes), np.int32)
     leaves = (forest.entry_offsets, forest.labels, forest.values, forest.leaf_weights)

@@ -3,7 +3,7 @@
 // A warp tallies one column at a time in shared memory, a lane to a sample, and then scores the
 // occupied bins, a lane to a cut. Only occupied bins are read and cleared, so a small node is
 // cheap.
-#include "growth.cuh"
+#include "samples.cuh"
 
 // A histogram is planes of N_BINS words: the weight of each group, or for a numeric target the
 // weight and two words of target sum. `cells` and `occupied` are zero between columns.

@@ -6,7 +6,7 @@
 //
 // Columns are tried in attempts, by rising ticket: the candidates, then about SPARE_COLUMNS more,
 // then all the rest. The first attempt with a valid column decides.
-#include "growth.cuh"
+#include "samples.cuh"
 
 constexpr i32 N_ATTEMPTS = 3;
 constexpr i32 SPARE_COLUMNS = 3;

@@ -1,5 +1,5 @@
-// Hashes, bags and split rules: the twins of cpu/hashing.py and of the constants in types.py.
-#include "common.cuh"
+// Hashes, bags and split rules: the twins of cpu/trees.py and of the constants in types.py.
+#include "lanes.cuh"
 
 constexpr i32 N_BINS = 256;
 constexpr i32 SPLIT_CLASSES = 32;

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from gpuimpute.backend.cpu import CpuBackend
+from gpuimpute.backend.cpu.backend import CpuBackend
 from gpuimpute.backend.types import MIXTURE_COLUMNS, Array, Mixture
 from gpuimpute.imputation.stages.base import Learner, Stage, move
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source, sample_to_host

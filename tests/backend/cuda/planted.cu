@@ -1,5 +1,5 @@
 // Kernels with a planted fault each, which `broken` switches on. The emulator must catch them.
-#include "common.cuh"
+#include "lanes.cuh"
 
 extern "C" __global__ void write_range(i32* out, i32 n, bool broken) {
     if (thread_index() < n + broken) out[thread_index()] = 1;

@@ -7,8 +7,8 @@ from importlib import metadata
 
 import pytest
 
+from gpuimpute.backend.cuda.compiler import COMPILE_OPTIONS, all_sources
 from gpuimpute.backend.cuda.launcher import MAX_SHARED_BYTES
-from gpuimpute.backend.cuda.sources import COMPILE_OPTIONS, all_sources
 from tests.conftest import require
 
 # Operations that round differently from the CPU's, and sums whose order is not fixed.

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gpuimpute.backend import cuda as cuda_package
 from gpuimpute.backend import get_backend
 from gpuimpute.backend.cuda.launcher import Kernels
 from gpuimpute.errors import DeviceError, GpuImputeWarning
@@ -82,9 +81,7 @@ def test_ordinal_beyond_the_last_gpu(cuda):
 
 
 def test_looking_for_a_gpu_does_not_import_cupy():
-    code = (
-        f"import sys, {cuda_package.__name__} as c; c.gpu_present(); print('cupy' in sys.modules)"
-    )
+    code = "import sys, gpuimpute.backend as b; b.gpu_present(); print('cupy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

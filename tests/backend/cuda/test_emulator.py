@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gpuimpute.backend.cuda.compiler import read_source
 from gpuimpute.backend.cuda.launcher import Kernels
-from gpuimpute.backend.cuda.sources import read_source
 from tests.backend.emulator.kernels import KernelFault
 
 PLANTED = read_source(Path(__file__).with_name("planted.cu"))

@@ -5,7 +5,7 @@ import pytest
 
 from gpuimpute.backend import types
 from gpuimpute.backend.cuda import grow
-from gpuimpute.backend.cuda.sources import constant
+from gpuimpute.backend.cuda.compiler import constant
 from gpuimpute.table import MAX_COLUMNS
 from tests.backend.cuda.cases import batch_for, binned_table, compare, noisy_target
 

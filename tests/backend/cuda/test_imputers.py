@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import gpuimpute as gi
-from gpuimpute.backend.cpu.threads import Threads
+from gpuimpute.backend.cpu.launcher import Threads
 
 FEW = {"n_estimators": 4, "max_iter": 2, "random_state": 3}
 IMPUTERS = {

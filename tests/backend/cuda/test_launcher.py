@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from gpuimpute.backend.cuda.compiler import all_sources, read_source
 from gpuimpute.backend.cuda.launcher import Kernels
-from gpuimpute.backend.cuda.sources import all_sources, read_source
 from tests.backend.cuda.test_emulator import PLANTED
 
 

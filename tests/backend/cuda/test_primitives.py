@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from gpuimpute.backend.cpu.hashing import mix
+from gpuimpute.backend.cpu.trees import mix
 from gpuimpute.backend.cuda import neighbours
+from gpuimpute.backend.cuda.compiler import constant
 from gpuimpute.backend.cuda.launcher import BLOCK
-from gpuimpute.backend.cuda.sources import constant
 from gpuimpute.backend.types import NO_COMPONENT, Mixture
 from gpuimpute.models.binning import fit_binning
 from tests.backend.cuda.cases import assert_same, batch_for, binned_table, compare, moved

@@ -12,7 +12,7 @@ FOLDER = Path(__file__).parent
 # A fused multiply-add rounds once where the CPU rounds twice.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 
-# The only types that may cross from Python to a kernel; common.cuh defines the names.
+# The only types that may cross from Python to a kernel; lanes.cuh defines the names.
 DTYPES = {
     "bool": np.dtype(np.bool_),
     "float": np.dtype(np.float32),

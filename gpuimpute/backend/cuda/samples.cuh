@@ -1,4 +1,4 @@
-// What both splitters share while a chunk of trees grows. cpu/grow.py defines the result.
+// What both splitters share while a chunk of trees grows. cpu/growth.py defines the result.
 //
 // The samples of all trees lie in one array, and a node is a range of positions in it. A split
 // moves the range to the same positions of a second array, left child first. Each leaf is then

@@ -1,4 +1,6 @@
-"""Random numbers as hashes of (seed, tree, node, draw), so that no order of work can alter them.
+"""Hashes, bags and split rules.
+
+Random numbers are hashes of (seed, tree, node, draw), so that no order of work can alter them:
 
 tree key    derive(seed, tree's number in its forest)
 bag key     derive(tree key, BAG_STREAM); a row's draw is derive(bag key, row)
@@ -12,7 +14,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuimpute.backend.cpu.jit import inline
+from gpuimpute.backend.cpu.compiler import inline
 from gpuimpute.backend.types import BAG_CUTS
 
 BAG_STREAM, CLASS_STREAM, NODE_STREAM = range(3)
@@ -41,3 +43,13 @@ def times_drawn(bag_key: int, row: int, cuts: np.ndarray) -> int:
     for cut in range(BAG_CUTS):
         times += draw >= cuts[cut]
     return times
+
+
+@inline
+def goes_left(rule: int, value: int) -> bool:
+    return (value * (rule >> 8) + (rule >> 16)) & 255 <= rule & 255
+
+
+@inline
+def in_subset(subset: np.ndarray, value: int) -> bool:
+    return (subset[value >> 5] >> (value & 31)) & 1 == 1

@@ -1,5 +1,5 @@
-// The steps of growing that do not depend on the splitter. growth.cuh explains the layout.
-#include "growth.cuh"
+// The steps of growing that do not depend on the splitter. samples.cuh explains the layout.
+#include "samples.cuh"
 
 __device__ inline i32 count_drawn(const Bags& bags, i32 forest, u32 bag_key, i32 first, i32 end) {
     i32 size = 0;

@@ -1,0 +1,116 @@
+"""The CPU as a `Backend`. Each primitive is the function of its name in this folder."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import numpy as np
+
+from gpuimpute.backend.base import Backend
+from gpuimpute.backend.cpu import bayes, grow, neighbours, prune, route
+from gpuimpute.backend.cpu import mixture as mixtures
+from gpuimpute.backend.cpu.launcher import Threads
+from gpuimpute.backend.memory import free_host_memory
+from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Mixture, Pruning
+
+_DEFAULT_BUDGET = 2**28  # larger workspaces are no faster on a CPU
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self, n_jobs: int | None = None, memory: int | None = None) -> None:
+        self.n_jobs = n_jobs
+        self.threads = Threads(n_jobs)
+        self.description = f"CPU, {self.threads.count} thread{'s' * (self.threads.count > 1)}"
+        self.budget = min(_DEFAULT_BUDGET, (memory or free_host_memory()) // 4)
+
+    @property
+    def xp(self) -> ModuleType:
+        return np
+
+    def to_device(self, array: Array) -> Array:
+        # Numba compiles a kernel again for an array that is read-only.
+        return np.require(self.to_host(array), requirements=["C", "W"])
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
+
+    def synchronize(self) -> None:
+        pass
+
+    def bin_values(self, values: Array, edges: Array, gap_bins: Array) -> Array:
+        return route.bin_values(self.threads, values, edges, gap_bins)
+
+    def grow(self, bins: Array, batch: Batch) -> Forest:
+        return grow.grow(self.threads, bins, batch)
+
+    def apply(self, forest: Forest, bins: Array, out_of_bag: Batch | None = None) -> Array:
+        return route.apply(self.threads, forest, bins, out_of_bag)
+
+    def predict(
+        self,
+        forest: Forest,
+        bins: Array,
+        rows: Array,
+        row_offsets: np.ndarray,
+        width: int,
+        out_of_bag: Batch | None = None,
+    ) -> Array:
+        return route.predict(self.threads, forest, bins, rows, row_offsets, width, out_of_bag)
+
+    def index_leaves(self, leaves: Array, offsets: Array, cap: int) -> LeafIndex:
+        return neighbours.index_leaves(self.threads, leaves, offsets, cap)
+
+    def nearest(
+        self, leaves: Array, index: LeafIndex, k: int, by_size: bool
+    ) -> tuple[Array, Array]:
+        return neighbours.nearest(self.threads, leaves, index, k, by_size)
+
+    def fill_nearest(
+        self,
+        leaves: Array,
+        index: LeafIndex,
+        k: int,
+        by_size: bool,
+        donors: Array,
+        n_levels: Array,
+        wanted: Array,
+    ) -> Array:
+        return neighbours.fill_nearest(
+            self.threads, leaves, index, k, by_size, donors, n_levels, wanted
+        )
+
+    def sum_leaf_mates(
+        self, leaves: Array, index: LeafIndex, by_size: bool, features: Array
+    ) -> Array:
+        return neighbours.sum_leaf_mates(
+            self.threads, leaves, index, by_size, features, self.budget
+        )
+
+    def expect(self, mixture: Mixture, scores: Array) -> Array:
+        return mixtures.expect(self.threads, mixture, scores)
+
+    def count_shared(self, leaves: Array) -> Array:
+        return neighbours.count_shared(self.threads, leaves)
+
+    def prune(self, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:
+        return prune.prune(self.threads, forest, n_classes, rule)
+
+    def sum_by_class(
+        self, values: Array, level_starts: np.ndarray, runs: ClassRuns, weights: Array
+    ) -> tuple[Array, Array]:
+        return bayes.sum_by_class(self.threads, values, level_starts, runs, weights)
+
+    def log_likelihood(
+        self,
+        values: Array,
+        level_starts: np.ndarray,
+        gaussians: Array,
+        log_shares: Array,
+        fits: Array,
+        rows: Array,
+    ) -> Array:
+        return bayes.log_likelihood(
+            self.threads, values, level_starts, gaussians, log_shares, fits, rows
+        )
