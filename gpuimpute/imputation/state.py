@@ -22,6 +22,7 @@ class Layout:
     highs: np.ndarray
     predictors: np.ndarray  # (p,) bool: may inform a fill
     label: int | None = None
+    allowed: np.ndarray | None = None  # (p, p) bool, [target, predictor]; None allows every pair
 
     @property
     def is_label(self) -> np.ndarray:
