@@ -11,6 +11,7 @@ from gpuimpute.imputation.imputers import (
 )
 from gpuimpute.imputation.saving import load_imputer
 from gpuimpute.jobs import impute_dask
+from gpuimpute.parameters import checking_options
 from gpuimpute.table import Columns, TableLike
 from gpuimpute.table.containers import is_dask
 
@@ -45,6 +46,7 @@ def impute(
     return make_imputer(method, target=target, **options).fit_fill(X, keep_model=False).table
 
 
+@checking_options
 def load(
     path: str | os.PathLike[str],
     *,

@@ -9,6 +9,10 @@ class InputError(GpuImputeError, ValueError):
     """A table, file or setting that cannot be used as given."""
 
 
+class UnknownOptionError(InputError, TypeError):
+    """A keyword that a function does not take, which Python itself calls a TypeError."""
+
+
 class DeviceError(GpuImputeError, RuntimeError):
     """The device that was asked for cannot be used."""
 

@@ -1,11 +1,16 @@
 """Checks of the settings that users pass. An error names the setting and its value."""
 
+import functools
+import inspect
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
-from gpuimpute.errors import InputError
+from gpuimpute.errors import InputError, UnknownOptionError
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def check_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
@@ -29,4 +34,16 @@ def check_range(name: str, value: Any, low: float, high: float) -> None:
 def check_options(owner: str, given: Iterable[str], known: Collection[str]) -> None:
     """Refuse ``**options`` here, where Python's own error would name an internal class."""
     if unknown := sorted(set(given).difference(known)):
-        raise InputError(f"{owner} has no option {unknown[0]!r}; it has {', '.join(known)}")
+        raise UnknownOptionError(f"{owner} has no option {unknown[0]!r}; it has {', '.join(known)}")
+
+
+def checking_options(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Have a public function refuse an unknown keyword as `check_options` does."""
+    known = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*arguments: _P.args, **options: _P.kwargs) -> _R:
+        check_options(function.__name__, options, known)
+        return function(*arguments, **options)
+
+    return checked

@@ -30,3 +30,14 @@ def test_type_checkers_see_the_names_that_load_lazily():
     seen = {alias.name: line.module for line in block.body for alias in line.names}
     assert seen == {name: f"gpuimpute.{home}" for name, home in gi._HOMES.items()}
     assert Path(gi.__file__).with_name("py.typed").exists()
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in gi.__all__ if inspect.isfunction(getattr(gi, name))]
+)
+def test_every_function_refuses_an_unknown_option_alike(name):
+    function, table = getattr(gi, name), [[1.0, 2.0], [None, 3.0], [2.0, 5.0], [4.0, 1.0]]
+    needed = {"X": table, "y": [0, 1, 0, 1], "candidates": {"forest": "forest"}}
+    parameters = inspect.signature(function).parameters
+    with pytest.raises(gi.InputError, match="has no option 'n_tres'; it has "):
+        function(**{key: needed[key] for key in parameters if key in needed}, n_tres=3)

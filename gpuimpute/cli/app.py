@@ -15,8 +15,10 @@ from gpuimpute.cli.apply import apply
 from gpuimpute.cli.console import printable
 from gpuimpute.cli.doctor import doctor
 from gpuimpute.cli.evaluate import evaluate
-from gpuimpute.cli.impute import impute
+from gpuimpute.cli.flags import as_flag, subcommand
+from gpuimpute.cli.impute import draw, impute
 from gpuimpute.errors import GpuImputeError
+from gpuimpute.settings import mentioned_as
 
 BAD_INPUT = 2
 # Typer does not export this class, which is Click's in older releases and its own in newer ones.
@@ -29,9 +31,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 # Subcommands, in the order of the help page.
-app.command()(impute)
-app.command()(apply)
-app.command()(evaluate)
+app.command()(subcommand(impute, draws=draw))
+app.command()(subcommand(apply))
+app.command()(subcommand(evaluate))
 app.command()(doctor)
 
 
@@ -53,7 +55,11 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command. Always ends by raising SystemExit."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    with mentioned_as(as_flag):
+        _run(sys.argv[1:] if arguments is None else arguments)
+
+
+def _run(arguments: Sequence[str]) -> None:
     try:
         sys.exit(
             app(args=arguments or ["--help"], prog_name="gpuimpute", standalone_mode=False) or 0

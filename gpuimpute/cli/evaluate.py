@@ -14,6 +14,7 @@ from gpuimpute._version import __version__
 from gpuimpute.cli import options as shared
 from gpuimpute.cli.console import make_console, printable, progress
 from gpuimpute.errors import InputError
+from gpuimpute.io.options import ReadOptions
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -85,54 +86,36 @@ def evaluate(
     drop: Drop = None,
     categorical: shared.Categorical = None,
     trees: Trees = 100,
-    device: shared.Device = "auto",
     seed: shared.Seed = None,
     report: shared.Report = None,
-    json: shared.Json = False,
-    quiet: shared.Quiet = False,
-    sep: shared.Sep = None,
-    decimal: shared.Decimal = ".",
-    thousands: shared.Thousands = None,
-    date_format: shared.DateFormat = None,
-    skip_rows: shared.SkipRows = 0,
-    no_header: shared.NoHeader = False,
-    encoding: shared.Encoding = "utf-8",
-    na: shared.Na = None,
-    jobs: shared.Jobs = None,
-    memory: shared.Memory = None,
+    *,
+    display: shared.Display,
+    reading: ReadOptions,
+    machine: shared.Machine,
 ) -> None:
     """Estimate how well a column can be predicted from the others."""
     from gpuimpute.backend import get_backend
     from gpuimpute.evaluation.estimate import select_model
-    from gpuimpute.io import locate, open_source
+    from gpuimpute.io.base import locate
+    from gpuimpute.io.formats import open_reader
     from gpuimpute.table.limits import MAX_FIT_ROWS, check_limit
 
     started = time.monotonic()
-    reading = shared.read_options(
-        sep=sep,
-        decimal=decimal,
-        thousands=thousands,
-        date_format=date_format,
-        skip_rows=skip_rows,
-        no_header=no_header,
-        encoding=encoding,
-        na=na,
-        categorical=categorical,
-    )
+    reading = replace(reading, categorical=categorical or (), unused=drop or ())
     if report is not None:
         _check_report(report, input)
         from gpuimpute.report.page import evaluate_report
 
     # An imputer would report its passes anew in every resample.
-    with progress(quiet, without="gpuimpute.imputation") as warnings:
-        backend = get_backend(device, jobs, memory)
+    with progress(display.quiet, without="gpuimpute.imputation") as warnings:
+        backend = get_backend(machine.device, machine.jobs, machine.memory)
         logging.getLogger("gpuimpute").info("Reading %s", input)
-        with open_source(input, replace(reading, unused=tuple(drop or ()))) as source:
-            named = {"--target": [target], "--groups": [] if groups is None else [groups]}
-            for flag, names in (named | {"--drop": drop, "--categorical": categorical}).items():
-                locate(source.schema.names, names or [], flag)
-            check_limit(source.n_rows, MAX_FIT_ROWS, "the table has {} rows", "pass a sample")
-            table, label = source.read(), source.label
+        with open_reader(input, reading) as reader:
+            named = {"target": [target], "groups": [] if groups is None else [groups]}
+            for flag, names in (named | {"drop": drop, "categorical": categorical}).items():
+                locate(reader.schema.names, names or [], flag)
+            check_limit(reader.n_rows, MAX_FIT_ROWS, "the table has {} rows", "pass a sample")
+            table, label = reader.read(), reader.label
         features = [one for one in table.column_names if one not in {target, groups, *(drop or ())}]
         if not features:
             raise InputError(f"{label} has no column to predict {target!r} from.")
@@ -150,17 +133,17 @@ def evaluate(
             stratify=False if no_stratify else "auto",
             groups=None if groups is None else table[groups],
             scoring=scoring,
-            device=device,
+            device=machine.device,
             random_state=seed,
-            n_jobs=jobs,
-            memory=memory,
+            n_jobs=machine.jobs,
+            memory=machine.memory,
         )
         if report is not None:
             evaluate_report(report, selection)
 
     run: dict[str, Any] = {"input": label, "target": target, "task": task, "impute": impute}
     run |= {"report": report, "warnings": warnings, "seconds": round(time.monotonic() - started, 2)}
-    if json:
+    if display.json:
         best = selection.results[selection.best].to_dict()
         summary = best | selection.to_dict() | run | {"version": __version__}
         print(dumps(summary, indent=2, allow_nan=False))

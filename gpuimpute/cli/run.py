@@ -11,19 +11,22 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from gpuimpute._version import __version__
 from gpuimpute.backend import get_backend
 from gpuimpute.cli.console import progress
+from gpuimpute.cli.options import Batch, Display, Machine, Outputs
 from gpuimpute.cli.summary import print_summary
 from gpuimpute.errors import InputError
-from gpuimpute.io import ReadOptions, Source, access, open_source
-from gpuimpute.io.sources import Expected, FolderSource
-from gpuimpute.io.writers import check_format, is_parquet, names_a_file
+from gpuimpute.io import access
+from gpuimpute.io.base import Expected, Reader
+from gpuimpute.io.delimited import CSV
+from gpuimpute.io.formats import check_format, names_a_file, open_reader, output_format
+from gpuimpute.io.options import ReadOptions
+from gpuimpute.io.parquet import FolderReader
 from gpuimpute.jobs.folders import FolderJob
-from gpuimpute.jobs.streaming import Output, chunk_bytes
+from gpuimpute.jobs.streaming import Destination, chunk_bytes
 
 if TYPE_CHECKING:
     from gpuimpute.jobs.cluster import Workers
@@ -36,25 +39,16 @@ class Run:
     """The flags that say what to read and write, and where to compute."""
 
     input: str
-    output: str
-    mask: str | None
-    device: str
-    jobs: int | None
-    memory: str | None
-    resume: bool
-    workers: int | None
-    scheduler: str | None
+    outputs: Outputs
+    machine: Machine
+    display: Display
+    batch: Batch = field(default_factory=Batch)
     started: float = field(default_factory=time.monotonic)
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.workers and self.scheduler:
-            raise InputError(
-                "Pass --workers to start a cluster or --scheduler to join one, not both."
-            )
-        if (self.workers or self.scheduler) and find_spec("distributed") is None:
-            raise InputError("--workers and --scheduler need Dask: install 'gpuimpute[dask]'.")
-        self.n_bytes = chunk_bytes(self.memory)
+        self.output, self.mask = self.outputs.output, self.outputs.mask
+        self.n_bytes = chunk_bytes(self.machine.memory)
 
     def check_paths(
         self,
@@ -82,60 +76,64 @@ class Run:
                 access.check_writable(url)
 
     @contextmanager
-    def start(self, quiet: bool) -> Iterator[None]:
+    def start(self) -> Iterator[None]:
         """Show progress, and check the device before any file is read."""
-        with progress(quiet) as self.warnings, _tidy_termination():
-            if not (self.workers or self.scheduler):
+        with progress(self.display.quiet) as self.warnings, _tidy_termination():
+            if not self.batch.on_cluster:
                 get_backend(**self.computing())
             yield
 
     def open(
         self, reading: ReadOptions, expected: Expected = None
-    ) -> AbstractContextManager[Source]:
+    ) -> AbstractContextManager[Reader]:
         logger.info("Reading %s", "standard input" if self.input == access.STREAM else self.input)
-        return open_source(self.input, reading, expected)
+        return open_reader(self.input, reading, expected)
 
     def computing(self) -> dict[str, Any]:
         """The imputer's options that never change a result."""
-        jobs = self.jobs
-        if self.workers and jobs is None:
+        jobs = self.machine.jobs
+        if self.batch.workers and jobs is None:
             from gpuimpute.jobs.cluster import threads_per_worker
 
-            jobs = threads_per_worker(self.workers)
-        return {"device": self.device, "n_jobs": jobs, "memory": self.memory}
+            jobs = threads_per_worker(self.batch.workers)
+        return {"device": self.machine.device, "n_jobs": jobs, "memory": self.machine.memory}
 
     def target(
-        self, source: Source, complete: Sequence[str], settings: Any, *, fitted_here: bool
-    ) -> Output | FolderJob:
-        """Check the outputs against the input. `complete` names columns that may keep no gap."""
-        output = Output(self.output, self.mask, tuple(complete), self.n_bytes)
-        if isinstance(source, FolderSource) and not names_a_file(self.output):
+        self, reader: Reader, wanted: Sequence[str] | None, settings: Any, *, fitted_here: bool
+    ) -> Destination | FolderJob:
+        """Check the outputs against the input. `wanted` names the columns to fill, if not all."""
+        complete = (wanted or reader.schema.names) if self.outputs.strict else []
+        output = Destination(self.output, self.mask, tuple(complete), self.n_bytes)
+        if isinstance(reader, FolderReader) and not names_a_file(self.output):
             if self.mask and names_a_file(self.mask):
                 raise InputError(f"-o is a folder, so --mask must be one too; got {self.mask}.")
             settings = [settings, __version__]
-            return FolderJob(source, output, settings, fitted_here=fitted_here, resume=self.resume)
-        if self.resume:
+            return FolderJob(
+                reader, output, settings, fitted_here=fitted_here, resume=self.batch.resume
+            )
+        if self.batch.resume:
             raise InputError("--resume needs a folder of Parquet files as IN, and a folder as OUT.")
         for url in output.urls:
             access.check_writable(url)
-        check_format(self.output, source)
-        if self.output == access.STREAM and is_parquet(self.output, source) and sys.stdout.isatty():
-            raise InputError("Parquet is not for a terminal. Redirect it, or name a file with -o.")
+        check_format(self.output, reader)
+        kind = output_format(self.output, reader)
+        if self.output == access.STREAM and kind is not CSV and sys.stdout.isatty():
+            raise InputError(f"{kind.name} is not for a terminal. Redirect it, or name a file.")
         return output
 
     def cluster(self) -> AbstractContextManager[Workers | None]:
-        if not (self.workers or self.scheduler):
+        if not self.batch.on_cluster:
             return nullcontext()
         from gpuimpute.jobs.cluster import connect
 
-        return connect(self.scheduler, self.workers, self.device)
+        return connect(self.batch.scheduler, self.batch.workers, self.machine.device)
 
-    def finish(self, summary: dict[str, Any], as_json: bool) -> None:
+    def finish(self, summary: dict[str, Any]) -> None:
         """Print the summary, on standard error if standard output holds the table."""
         seconds = round(time.monotonic() - self.started, 2)
         summary = summary | {"mask": self.mask, "warnings": self.warnings, "seconds": seconds}
         aside = self.output in (access.STREAM, "/dev/stdout")
-        if as_json:
+        if self.display.json:
             text = json.dumps(summary, indent=2, allow_nan=False)
             print(text, file=sys.stderr if aside else sys.stdout)
         else:

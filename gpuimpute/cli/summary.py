@@ -14,7 +14,7 @@ from gpuimpute._version import __version__
 from gpuimpute.cli.console import make_console, printable
 
 if TYPE_CHECKING:
-    from gpuimpute.io import Source
+    from gpuimpute.io.base import Reader
     from gpuimpute.jobs.counts import FillCounts
 
 MAX_LISTED = 30
@@ -31,10 +31,10 @@ _REASONS = {
 
 
 def summarise(
-    source: Source, outputs: list[str], counts: FillCounts, imputer: Any = None
+    reader: Reader, outputs: list[str], counts: FillCounts, imputer: Any = None
 ) -> dict[str, Any]:
     """Describe a run in JSON's types."""
-    names = source.schema.names
+    names = reader.schema.names
     columns: list[dict[str, Any]] = [
         {
             "name": name,
@@ -49,9 +49,9 @@ def summarise(
         for name in names
     ]
     summary: dict[str, Any] = {
-        "input": source.label,
+        "input": reader.label,
         "outputs": outputs,
-        "n_rows": source.n_rows,
+        "n_rows": reader.n_rows,
         "n_columns": len(names),
         "n_gaps": counts.gaps.total(),
         "n_filled": counts.filled.total(),
@@ -59,23 +59,23 @@ def summarise(
         "n_empty_rows": counts.n_empty_rows,
         "n_files": counts.n_files,
         "n_files_skipped": counts.n_files_skipped,
-        "markers": dict(source.markers.most_common()),
+        "markers": dict(reader.markers.most_common()),
         "columns": columns,
         "versions": {"gpuimpute": __version__, "python": platform.python_version()}
         | {name: version(name) for name in _LIBRARIES},
     }
     if imputer is not None:
-        _add_model(columns, source, imputer)
+        _add_model(columns, reader, imputer)
         method = type(imputer).__name__.removesuffix("Imputer").lower()
         summary |= {"method": method, "seed": imputer.seed_}
         summary |= {"device": imputer.device_, "forest": imputer.forest_}
     return summary
 
 
-def _add_model(columns: list[dict[str, Any]], source: Source, imputer: Any) -> None:
+def _add_model(columns: list[dict[str, Any]], reader: Reader, imputer: Any) -> None:
     from gpuimpute.table import align, as_table
 
-    places = align(as_table(source.schema.empty_table()), imputer.schema_)
+    places = align(as_table(reader.schema.empty_table()), imputer.schema_)
     errors = imputer.errors_.to_dict("records")
     by_name = dict(zip(imputer.errors_.index, errors, strict=True))
     for entry in columns:

@@ -21,7 +21,7 @@ def blend_632(left_out: Tally, fitted: Tally, model: str) -> float:
             f"{fitted.scores[0]:.3g} on them, {np.nanmean(left_out.scores):.3g} on rows left out), "
             "so the .632 bootstrap is too optimistic; use the method 'kfold' or 'bootstrap632+'",
             GpuImputeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return 0.632 * outside + 0.368 * inside
 

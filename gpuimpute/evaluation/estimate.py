@@ -1,5 +1,6 @@
 """`estimate_accuracy` and `select_model`."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +8,10 @@ from gpuimpute.errors import InputError
 from gpuimpute.evaluation.results import AccuracyEstimate, ModelSelection
 from gpuimpute.evaluation.selection import rank
 from gpuimpute.evaluation.study import Settings, Study
-from gpuimpute.parameters import check_options
+from gpuimpute.parameters import check_options, checking_options
 
 
+@checking_options
 def estimate_accuracy(
     estimator: Any,
     X: Any,
@@ -111,7 +113,7 @@ def select_model(candidates: Mapping[str, Any], X: Any, y: Any, **options: Any) 
     """
     if not isinstance(candidates, Mapping) or not candidates:
         raise InputError("candidates must be a dict of one or more names to estimators")
-    defaults = estimate_accuracy.__kwdefaults__ or {}
+    defaults = inspect.unwrap(estimate_accuracy).__kwdefaults__
     check_options("select_model", options, defaults)
     settings = Settings(**defaults | options)
     study = Study(list(candidates.values()), X, y, settings)

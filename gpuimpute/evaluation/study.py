@@ -184,7 +184,7 @@ class Study:
             f"{n_folds} folds: {named}. Some folds hold out none of them, so the estimate says "
             "little about them; use fewer folds, or merge rare classes",
             GpuImputeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
     def _fits(self, estimator: Any) -> Fits:

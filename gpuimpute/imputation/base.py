@@ -22,6 +22,7 @@ from gpuimpute.imputation.saving import save_imputer
 from gpuimpute.imputation.stages.base import Learner, move
 from gpuimpute.imputation.state import ROUGH, FillState
 from gpuimpute.imputation.transformer import Transformer
+from gpuimpute.io.styles import styles_in
 from gpuimpute.parameters import check_count
 from gpuimpute.progress import show_progress
 from gpuimpute.seeds import SeedLike, resolve_seed
@@ -51,6 +52,8 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
     random_state: SeedLike
     n_jobs: int | None
     verbose: bool
+    # How the fitted file spelled each column, so that new files are read and filled alike.
+    csv_styles_: dict[str, Fields] | None = None
 
     def learners(self, state: FillState) -> list[Learner]:
         """The method: the steps that are to fill `state`, in order."""
@@ -160,7 +163,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         roles, backend, will_fill = self._roles, self._backend(), will_fill or labels is not None
         self._check_size(table, backend, will_fill)
         self.seed_, self.device_ = resolve_seed(self.random_state), backend.description
-        self.forest_ = "native"
+        self.forest_, self.csv_styles_ = "native", styles_in(table.native)
 
         rows = self._rows_to_fit(table, row_ids)
         sample = table if rows is None else table.take(rows)

@@ -33,7 +33,7 @@ def save_imputer(imputer: BaseEstimator, path: str | os.PathLike[str]) -> None:
         "version": version,
         "parameters": {k: _plain(v) for k, v in parameters.items() if k not in _OF_THE_MACHINE},
         "fitted": {name: packer.pack(getattr(imputer, name)) for name in _FITTED + _REPORTS},
-        "csv_styles": getattr(imputer, "csv_styles_", None),
+        "csv_styles": imputer.csv_styles_,
     }
     write_model(path, model, packer.arrays)
 

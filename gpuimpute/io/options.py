@@ -1,9 +1,12 @@
-"""The settings that say how a CSV file reads."""
+"""The settings that say how a file reads. The help page loads this module: keep it light."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from gpuimpute.errors import InputError
+from gpuimpute.settings import Setting, mention
 
 # "None", "na" and "Na" are left out: each is a real value in someone's table.
 DEFAULT_MARKERS = ("NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "?", "#N/A", "<NA>", "NaT")
@@ -11,41 +14,58 @@ DEFAULT_MARKERS = ("NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "?", "#N/A"
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read a CSV file. Each field but `unused` is the command's flag of that name."""
+    """How to read a file. Each field with a `Setting` is a flag of every command that reads."""
 
-    sep: str | None = None
-    decimal: str = "."
-    thousands: str | None = None
-    date_format: str | None = None
-    skip_rows: int = 0
-    header: bool = True
-    encoding: str = "utf-8"
-    na: tuple[str, ...] | None = None
-    categorical: tuple[str, ...] = ()
-    unused: tuple[str, ...] = ()  # columns whose stray words do not matter
+    sep: Annotated[
+        str | None, Setting("CHAR", "CSV separator, or 'tab'. By default sniffed: , ; tab or |.")
+    ] = None
+    decimal: Annotated[str, Setting("CHAR", "CSV decimal mark.")] = "."
+    thousands: Annotated[str | None, Setting("CHAR", "CSV digit-grouping mark.")] = None
+    date_format: Annotated[
+        str | None, Setting("FORMAT", "How CSV dates that are not ISO 8601 read, as in %d/%m/%Y.")
+    ] = None
+    skip_rows: Annotated[int, Setting("N", "Lines above the CSV header.", least=0)] = 0
+    header: Annotated[bool, Setting(None, "The CSV has no header: use V1, V2, ...")] = True
+    encoding: Annotated[str, Setting("NAME", "CSV text encoding, such as cp1252.")] = "utf-8"
+    na: Annotated[
+        list[str] | None,
+        Setting(
+            "TEXT",
+            "What marks a gap besides an empty cell; repeat for several. "
+            "Replaces NA, N/A, NaN, null, ?, #N/A and the like.",
+        ),
+    ] = None
+    categorical: Sequence[str] = ()
+    unused: Sequence[str] = ()  # columns whose stray words do not matter
 
     def __post_init__(self) -> None:
+        if self.sep in ("tab", "\\t"):
+            object.__setattr__(self, "sep", "\t")
         sep, thousands = self.sep, self.thousands
         if sep is not None and (len(sep) != 1 or not sep.isascii() or sep in '"\r\n\0'):
-            raise InputError(f"--sep must be one ASCII character, or 'tab'; got {sep!r}.")
+            raise InputError(
+                f"{mention('sep')} must be one ASCII character, or 'tab'; got {sep!r}."
+            )
         if self.decimal not in (".", ","):
-            raise InputError(f"--decimal must be '.' or ','; got {self.decimal!r}.")
+            raise InputError(f"{mention('decimal')} must be '.' or ','; got {self.decimal!r}.")
         if thousands is not None and (
             len(thousands) != 1 or thousands.isalnum() or thousands == self.decimal
         ):
             raise InputError(
-                f"--thousands must be one mark other than --decimal ({self.decimal!r}); "
-                f"got {thousands!r}."
+                f"{mention('thousands')} must be one mark other than {mention('decimal')} "
+                f"({self.decimal!r}); got {thousands!r}."
             )
         if self.date_format is not None and "%" not in self.date_format:
             raise InputError(
-                f"--date-format takes strftime codes, such as %d/%m/%Y; got {self.date_format!r}."
+                f"{mention('date_format')} takes strftime codes, such as %d/%m/%Y; "
+                f"got {self.date_format!r}."
             )
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:
             raise InputError(
-                f"--encoding {self.encoding!r} is unknown. Try cp1252, latin-1 or utf-16."
+                f"{mention('encoding')} {self.encoding!r} is unknown. "
+                "Try cp1252, latin-1 or utf-16."
             ) from None
 
     @property

@@ -17,6 +17,7 @@ import pyarrow.csv
 from gpuimpute.errors import InputError
 from gpuimpute.io.access import READ_FAILURES, open_bytes, reason
 from gpuimpute.io.options import ReadOptions
+from gpuimpute.settings import mention
 
 SEPARATORS = ",;\t|"
 BOM = "\ufeff"
@@ -141,12 +142,16 @@ class CsvFile:
             while (line := file.readline()) and not line.strip(BLANK + BOM):
                 above.append(line)
             if not line:
-                rest = f" below --skip-rows {options.skip_rows}" if options.skip_rows else ""
+                rest = (
+                    f" below {mention('skip_rows')} {options.skip_rows}"
+                    if options.skip_rows
+                    else ""
+                )
                 raise InputError(f"{label} is empty{rest}.")
             if "\0" in line:
                 raise InputError(
                     f"{label} is not {options.encoding} text: it holds NUL bytes. "
-                    "If it is UTF-16, pass --encoding utf-16-le or utf-16-be."
+                    f"If it is UTF-16, pass {mention('encoding')} utf-16-le or utf-16-be."
                 )
             self._bom = BOM if line.startswith(BOM) else ""
             head = [line.removeprefix(BOM), *file.readlines(SNIFFED_CHARACTERS)]
@@ -169,7 +174,7 @@ class CsvFile:
         except UnicodeError as error:
             raise InputError(
                 f"{self.label} is not {encoding} text. Name its encoding, as in "
-                "--encoding cp1252 (Western Windows) or --encoding utf-16."
+                f"{mention('encoding')} cp1252 (Western Windows) or {mention('encoding')} utf-16."
             ) from error
         except READ_FAILURES as error:
             raise InputError(f"Cannot read {self.label}: {reason(error)}.") from error
@@ -190,7 +195,7 @@ class CsvFile:
         if len(fitting) != 1:
             raise InputError(
                 f"{self.label}: the separator could be {' or '.join(map(repr, offered))}. "
-                "Name it with --sep, or pass over a title with --skip-rows."
+                f"Name it with {mention('sep')}, or pass over a title with {mention('skip_rows')}."
             )
         return fitting[0]
 
@@ -199,7 +204,7 @@ class CsvFile:
         if len(cells) > 2 and not any(cells[1:]):
             raise InputError(
                 f"{self.label}: line {self._lines_above} ({cells[0]!r}) looks like a title, not a "
-                "header. Pass --skip-rows with the number of lines above the header."
+                f"header. Pass {mention('skip_rows')} with the number of lines above the header."
             )
         names: dict[str, None] = {}
         for position, cell in enumerate(cells):
@@ -231,7 +236,7 @@ class CsvFile:
         except csv.Error as error:
             raise InputError(
                 f"{self.label}, line {first_line + ends[-1]}: a quoted cell is not closed "
-                f'properly ({error}). Double any " inside it, or check --sep.'
+                f'properly ({error}). Double any " inside it, or check {mention("sep")}.'
             ) from error
         if len(ends) <= len(lines):
             lines = ["".join(lines[ends[k] : ends[k + 1]]) for k in range(len(ends) - 1)]
@@ -281,7 +286,8 @@ class CsvFile:
                 return InputError(
                     f"{self.label}, line {line}: {len(cells)} cell(s) separated by {self.sep!r}, "
                     f"but the first row has {len(self.names)}. Correct the line, name the "
-                    "separator with --sep, or pass over a title with --skip-rows."
+                    f"separator with {mention('sep')}, or pass over a title with "
+                    f"{mention('skip_rows')}."
                 )
         return None
 

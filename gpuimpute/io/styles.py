@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
@@ -13,12 +15,14 @@ import pyarrow.compute as pc
 
 from gpuimpute.errors import InputError
 from gpuimpute.io.options import ReadOptions
+from gpuimpute.settings import mention
 
 KINDS = ("empty", "text", "boolean", "integer", "number", "time")
 ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?(Z|[+-]\d\d(:?\d\d)?)?)?$"
 ZONE = r":\d\d(?:\.\d+)?(Z|[+-]\d\d(?::?\d\d)?)$"
 MAX_DECIMALS = 1100  # more than any float64 has
 
+_NOTE = b"gpuimpute.styles"
 _DATE, _MINUTES, _SECONDS = map(len, ("2000-01-01", "2000-01-01 00:00", "2000-01-01 00:00:00"))
 
 
@@ -45,9 +49,6 @@ class Style:
     padding: int = 0
     example: str = ""
     pattern: str = ""
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
     @classmethod
     def from_dict(cls, stored: Any) -> Style:
@@ -138,6 +139,19 @@ class Style:
         return str(text[:length] + zone)
 
 
+def styled_schema(names: Sequence[str], styles: Sequence[Style]) -> pa.Schema:
+    """A schema that carries its columns' styles, so that a model learns them with the rows."""
+    pairs = list(zip(names, styles, strict=True))
+    note = json.dumps({name: vars(style) for name, style in pairs})
+    return pa.schema([(name, style.type) for name, style in pairs], {_NOTE: note})
+
+
+def styles_in(table: object) -> dict[str, dict[str, Any]] | None:
+    """The fields of each column's style, if `table` was read from text."""
+    notes = table.schema.metadata if isinstance(table, pa.Table) else None
+    return json.loads(notes[_NOTE]) if notes and _NOTE in notes else None
+
+
 def trim_cells(cells: pa.Array, options: ReadOptions) -> tuple[pa.Array, pa.Array]:
     """Return the cells without spaces around them, and which of them are gaps."""
     trimmed = pc.utf8_trim_whitespace(cells)
@@ -160,5 +174,5 @@ def parse_times(cells: pa.Array, pattern: str) -> pa.Array:
             cells.to_pandas(), format=pattern, errors="coerce", utc="%z" in pattern
         )
     except (ValueError, re.error) as error:
-        raise InputError(f"--date-format {pattern!r} cannot be used: {error}") from error
+        raise InputError(f"{mention('date_format')} {pattern!r} cannot be used: {error}") from error
     return pa.Array.from_pandas(times)

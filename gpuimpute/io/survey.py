@@ -1,7 +1,6 @@
 """Decide a CSV column's type from all of its cells, and refuse to guess where they disagree."""
 
 import re
-import shlex
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -22,6 +21,7 @@ from gpuimpute.io.styles import (
     plain_numbers,
     trim_cells,
 )
+from gpuimpute.settings import mention
 
 # Among numbers, words are mistakes when they are this rare or this few. Otherwise the column
 # holds codes, some of which happen to be all digits.
@@ -224,7 +224,9 @@ class ColumnSurvey:
         elif counts["quantity"] >= mostly and len(self._distinct[False]) > MANY_VALUES:
             advice = f"seems to hold numbers with units, such as {self._first_not['number'].text!r}"
         elif 2 * counts["local date"] >= n:
-            advice = "seems to hold dates, but not all in one known form (see --date-format)"
+            advice = (
+                f"seems to hold dates, but not all in one known form (see {mention('date_format')})"
+            )
         else:
             return
         message = f"Column {self.name!r} {advice}, so it is read as text."
@@ -239,14 +241,13 @@ class ColumnSurvey:
             cure = None
         if cure is None:
             markers = [*filter(None, self.markers), cell.text[:40]]
-            flags = " ".join(f"--na {shlex.quote(marker)}" for marker in markers)
-            cure = f"Correct it, or make it a gap with {flags}"
+            cure = f"Correct it, or make it a gap with {mention('na', markers)}"
             if cell.row == 1 and not fitted:
-                cure += ", or pass --skip-rows if it is part of the header"
+                cure += f", or pass {mention('skip_rows')} if it is part of the header"
             elif holds == "dates":
-                cure += ", or pass --date-format"
+                cure += f", or pass {mention('date_format')}"
         if not fitted:
-            cure += f". If the values are categories, pass --categorical {shlex.quote(self.name)}"
+            cure += f". If the values are categories, pass {mention('categorical', self.name)}"
         return InputError(
             f"Column {self.name!r} {'was fitted on' if fitted else 'seems to hold'} {holds}, but "
             f"row {cell.row} (line {cell.line}) has {cell.text[:60]!r}. {cure}."
@@ -261,12 +262,12 @@ def _cure_for_number(text: str, options: ReadOptions) -> str | None:
         return "Save the column as plain numbers, without symbols or units"
     cures = []
     if len(set(marks)) == 2 and marks[-1] in ".,":
-        cures.append(f"--thousands {shlex.quote(marks[0])} --decimal {marks[-1]}")
+        cures.append(f"{mention('thousands', marks[0])} {mention('decimal', marks[-1])}")
     else:
         if len(marks) == 1 and marks[0] in ".,":
-            cures.append(f"--decimal {marks[0]} for a decimal mark")
+            cures.append(f"{mention('decimal', marks[0])} for a decimal mark")
         if re.search(r"\D\d{3}$", text):
-            cures.append(f"--thousands {shlex.quote(marks[0])} for grouped digits")
+            cures.append(f"{mention('thousands', marks[0])} for grouped digits")
     return "Pass " + ", or ".join(cures) if cures else None
 
 

@@ -18,7 +18,7 @@ from distributed import Client, KilledWorker, LocalCluster, WorkerPlugin, as_com
 
 from gpuimpute.backend import gpu_present
 from gpuimpute.errors import DeviceError, GpuImputeError, InputError
-from gpuimpute.io.sources import Chunk
+from gpuimpute.io.base import Chunk
 from gpuimpute.jobs.counts import FillCounts
 from gpuimpute.jobs.folders import FileTask
 from gpuimpute.jobs.streaming import fill_table, filler_of

@@ -11,19 +11,20 @@ import pyarrow as pa
 from gpuimpute.backend import get_backend
 from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.errors import MemoryLimitError
-from gpuimpute.io.sources import CsvSource, Source, locate
+from gpuimpute.io.base import Reader, locate
 from gpuimpute.io.styles import Style
 from gpuimpute.jobs.counts import FillCounts
 from gpuimpute.jobs.folders import FolderJob
 from gpuimpute.jobs.streaming import (
     ChunkFiller,
-    Output,
+    Destination,
     count_fallbacks,
+    fill_file,
     filler_from,
     filler_of,
     read_sample,
-    write_file,
 )
+from gpuimpute.settings import mention
 from gpuimpute.table import Column
 
 if TYPE_CHECKING:
@@ -46,32 +47,29 @@ class Fit:
     filled: Filled | None
 
 
-def fit_source(
-    imputer: Any, source: Source, n_bytes: int, keep_model: bool, workers: Workers | None = None
+def fit_input(
+    imputer: Any, reader: Reader, n_bytes: int, keep_model: bool, workers: Workers | None = None
 ) -> Fit:
     """Fit on all of an input, or on a sample if it has more than ``imputer.max_fit_rows`` rows."""
-    whole = source.n_rows <= imputer.max_fit_rows
-    check_room(source, min(source.n_rows, imputer.max_fit_rows), COPIES_TO_FIT, "--max-fit-rows")
+    whole = reader.n_rows <= imputer.max_fit_rows
+    check_room(reader, min(reader.n_rows, imputer.max_fit_rows), COPIES_TO_FIT, "max_fit_rows")
     if whole:
-        rows = source.read()
+        rows = reader.read()
     else:
-        declared = locate(source.schema.names, imputer.categorical or (), "--categorical")
-        rows = read_sample(source, imputer.max_fit_rows, imputer.random_state, declared, n_bytes)
+        declared = locate(reader.schema.names, imputer.categorical or (), "categorical")
+        rows = read_sample(reader, imputer.max_fit_rows, imputer.random_state, declared, n_bytes)
     arguments = imputer, rows, whole, keep_model
     imputer, filled = workers.call(_fit, *arguments) if workers else _fit(*arguments)
-    if isinstance(source, CsvSource):
-        styles = zip(source.schema.names, source.styles, strict=True)
-        imputer.csv_styles_ = {name: style.to_dict() for name, style in styles}
     return Fit(imputer, rows, filled)
 
 
-def check_room(source: Source, n_rows: int, n_copies: int, flag: str) -> None:
+def check_room(reader: Reader, n_rows: int, n_copies: int, setting: str) -> None:
     """Refuse, before reading them, rows of which `n_copies` cannot be held in memory."""
-    needed = 8 * n_rows * len(source.schema) * n_copies
+    needed = 8 * n_rows * len(reader.schema) * n_copies
     if needed > (free := free_host_memory()):
         raise MemoryLimitError(
-            f"{n_rows:,} rows of {len(source.schema):,} columns need at least "
-            f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. Lower {flag}."
+            f"{n_rows:,} rows of {len(reader.schema):,} columns need at least "
+            f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. Lower {mention(setting)}."
         )
 
 
@@ -82,41 +80,41 @@ def _fit(imputer: Any, rows: pa.Table, whole: bool, keep_model: bool) -> tuple[A
 
 
 def write_fit(
-    fit: Fit, source: Source, target: Output | FolderJob, workers: Workers | None = None
+    fit: Fit, reader: Reader, target: Destination | FolderJob, workers: Workers | None = None
 ) -> FillCounts:
     """Write the input that `fit` came from, filled."""
     if fit.filled is None:
-        return write_applied(fit.imputer, source, target, workers)
-    counts = write_table(fit.filled.table, source, target, fit.imputer.seed_)
+        return write_applied(fit.imputer, reader, target, workers)
+    counts = write_table(fit.filled.table, reader, target, fit.imputer.seed_)
     counts.add(count_fallbacks(fit.filled))
     return counts
 
 
 def write_table(
-    filled: pa.Table, source: Source, target: Output | FolderJob, seed: int
+    filled: pa.Table, reader: Reader, target: Destination | FolderJob, seed: int
 ) -> FillCounts:
     """Write an input that has been filled in memory."""
-    return _write(source, filler_from(filled), target, seed)
+    return _write(reader, filler_from(filled), target, seed)
 
 
 def write_applied(
-    imputer: Any, source: Source, target: Output | FolderJob, workers: Workers | None = None
+    imputer: Any, reader: Reader, target: Destination | FolderJob, workers: Workers | None = None
 ) -> FillCounts:
     """Stream an input through a fitted imputer."""
     if workers is None:
-        return _write(source, filler_of(imputer), target, imputer.seed_)
+        return _write(reader, filler_of(imputer), target, imputer.seed_)
     with workers.holding(imputer):
         if isinstance(target, FolderJob):
             return target.run(imputer.seed_, workers.fill_files)
-        return write_file(source, workers.fill_chunks, target)
+        return fill_file(reader, workers.fill_chunks, target)
 
 
 def _write(
-    source: Source, filler: ChunkFiller, target: Output | FolderJob, seed: int
+    reader: Reader, filler: ChunkFiller, target: Destination | FolderJob, seed: int
 ) -> FillCounts:
     logger.info("Writing %s", (target.output if isinstance(target, FolderJob) else target).url)
-    if isinstance(target, Output):
-        return write_file(source, filler, target)
+    if isinstance(target, Destination):
+        return fill_file(reader, filler, target)
     return target.run(seed, lambda tasks: (task.run(filler) for task in tasks))
 
 
@@ -130,7 +128,7 @@ def expected_styles(imputer: Any) -> dict[str | int, Style]:
 
     They come from the model, not from the file, so that a row's fill does not depend on its batch.
     """
-    stored = getattr(imputer, "csv_styles_", None) or {}
+    stored = imputer.csv_styles_ or {}
     styles: dict[str | int, Style] = {}
     for column in imputer.schema_.modelled:
         name = str(column.name)

@@ -19,9 +19,10 @@ import pyarrow.parquet as pq
 
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
-from gpuimpute.io.sources import FolderSource, ParquetSource, list_parquet
+from gpuimpute.io.parquet import FolderReader, ParquetReader, list_parquet
 from gpuimpute.jobs.counts import FillCounts
-from gpuimpute.jobs.streaming import ChunkFiller, Output, write_file
+from gpuimpute.jobs.streaming import ChunkFiller, Destination, fill_file
+from gpuimpute.settings import mention
 
 logger = logging.getLogger("gpuimpute")
 
@@ -32,16 +33,16 @@ FOOTER_KEY = "gpuimpute.job"
 class FileTask:
     """One file to fill. It is small, and can be sent to a worker that sees the same storage."""
 
-    part: ParquetSource
+    part: ParquetReader
     first_row: int
-    output: Output
+    output: Destination
     stamp: dict[str, Any]
 
     def run(self, filler: ChunkFiller) -> FillCounts:
         for url in self.output.urls:
             system, path = access.resolve(url)
             system.makedirs(posixpath.dirname(path), exist_ok=True)
-        return write_file(
+        return fill_file(
             self.part,
             filler,
             self.output,
@@ -68,17 +69,17 @@ class FolderJob:
 
     def __init__(
         self,
-        source: FolderSource,
-        output: Output,
+        reader: FolderReader,
+        output: Destination,
         settings: Any,
         *,
         fitted_here: bool,
         resume: bool,
     ) -> None:
-        self.source, self.output = source, output
+        self.reader, self.output = reader, output
         for folder in output.urls:
-            _check_folder(folder, source)
-        versions = {name: access.version(part.url) for name, part in source.parts.items()}
+            _check_folder(folder, reader)
+        versions = {name: access.version(part.url) for name, part in reader.parts.items()}
         shared = _digest([settings, output.mask, output.strict, versions if fitted_here else None])
         self._jobs = {name: _digest([shared, version]) for name, version in versions.items()}
         self._finished: dict[str, FillCounts] = {}
@@ -87,8 +88,9 @@ class FolderJob:
             stamp = _read_stamp(access.join(output.url, name))
             if stamp.get("job") != self._jobs[name] or self.seed not in (None, stamp["seed"]):
                 raise InputError(
-                    f"--resume: {access.join(output.url, name)} was written from other input or "
-                    "with other settings. Leave out --resume to write every file again."
+                    f"{mention('resume')}: {access.join(output.url, name)} was written from other "
+                    f"input or with other settings. Leave out {mention('resume')} to write every "
+                    "file again."
                 )
             self.seed = stamp["seed"]
             self._finished[name] = FillCounts.from_dict(stamp["tally"])
@@ -104,14 +106,14 @@ class FolderJob:
             logger.info("Skipping %d finished files", len(self._finished))
         for counts in execute(list(self._tasks(seed))):
             total.add(counts)
-            logger.info("Written %d of %d files", total.n_files, len(self.source.parts))
+            logger.info("Written %d of %d files", total.n_files, len(self.reader.parts))
         for folder in self.output.urls:
             _sweep(folder)
         return total
 
     def _tasks(self, seed: int) -> Iterator[FileTask]:
         first_row = 0
-        for name, part in self.source.parts.items():
+        for name, part in self.reader.parts.items():
             if name not in self._finished:
                 url, *masks = (access.join(access.identity(u), name) for u in self.output.urls)
                 output = replace(self.output, url=url, mask=masks[0] if masks else None)
@@ -120,11 +122,11 @@ class FolderJob:
             first_row += part.n_rows
 
 
-def _check_folder(folder: str, source: FolderSource) -> None:
+def _check_folder(folder: str, reader: FolderReader) -> None:
     system, path = access.resolve(folder)
     if system.isfile(path):
         raise InputError(f"Cannot write the folder {folder}: a file has that name.")
-    if strangers := set(list_parquet(folder)) - set(source.parts):
+    if strangers := set(list_parquet(folder)) - set(reader.parts):
         raise InputError(
             f"{folder} already holds {min(strangers)}, which would be read as part of the result. "
             "Name a new folder."

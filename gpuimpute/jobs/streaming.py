@@ -13,9 +13,11 @@ import pyarrow as pa
 
 from gpuimpute.backend import parse_memory
 from gpuimpute.errors import GpuImputeError
-from gpuimpute.io.sources import CHUNK_BYTES, Chunk, ParquetSource, Source
-from gpuimpute.io.writers import open_writer
+from gpuimpute.io.base import CHUNK_BYTES, Chunk, Reader
+from gpuimpute.io.formats import open_writer
+from gpuimpute.io.parquet import ParquetReader
 from gpuimpute.jobs.counts import FillCounts, by_name
+from gpuimpute.settings import mention
 from gpuimpute.table import as_table
 from gpuimpute.table.sample import choose_rows, find_rare_rows, merge_rare_rows
 
@@ -33,7 +35,7 @@ ChunkFiller = Callable[[Iterator[Chunk], int], Iterator[tuple[Chunk, pa.Table, F
 
 
 @dataclass(frozen=True)
-class Output:
+class Destination:
     """Where and how to write.
 
     Attributes
@@ -57,6 +59,18 @@ class Output:
         return [self.url] if self.mask is None else [self.url, self.mask]
 
 
+class GapsRemainError(GpuImputeError):
+    """Worded when it is shown, because a worker does not know how its user spells settings."""
+
+    def __str__(self) -> str:
+        columns, url = self.args
+        return (
+            f"{mention('strict')}: gaps remain in {', '.join(map(repr, columns))}, so {url} was "
+            "not written. Empty columns and identifiers are never filled; name the columns that "
+            f"must be complete with {mention('columns')}."
+        )
+
+
 def chunk_bytes(memory: int | str | None) -> int:
     """How much to read at a time under a memory budget."""
     if memory is None:
@@ -65,16 +79,16 @@ def chunk_bytes(memory: int | str | None) -> int:
 
 
 def read_sample(
-    source: Source, max_rows: int, seed: int, categorical: Collection[int], n_bytes: int
+    reader: Reader, max_rows: int, seed: int, categorical: Collection[int], n_bytes: int
 ) -> pa.Table:
     """Read the rows that `gpuimpute.table.sample.sample_rows` would choose from the whole input."""
-    logger.info("Choosing %s of %s rows to fit on", f"{max_rows:,}", f"{source.n_rows:,}")
+    logger.info("Choosing %s of %s rows to fit on", f"{max_rows:,}", f"{reader.n_rows:,}")
     covers = merge_rare_rows(
         find_rare_rows(as_table(table), start, seed, categorical)
-        for start, table in _numbered(source, n_bytes)
+        for start, table in _numbered(reader, n_bytes)
     )
-    rows = choose_rows(covers, source.n_rows, max_rows, seed)
-    pieces = (take_rows(table, start, rows) for start, table in _numbered(source, n_bytes))
+    rows = choose_rows(covers, reader.n_rows, max_rows, seed)
+    pieces = (take_rows(table, start, rows) for start, table in _numbered(reader, n_bytes))
     return pa.concat_tables(pieces).combine_chunks()
 
 
@@ -84,15 +98,15 @@ def take_rows(piece: Any, start: int, rows: np.ndarray) -> Any:
     return as_table(piece).take(rows[first:last] - start).native
 
 
-def _numbered(source: Source, n_bytes: int) -> Iterator[tuple[int, pa.Table]]:
+def _numbered(reader: Reader, n_bytes: int) -> Iterator[tuple[int, pa.Table]]:
     start = 0
-    for chunk in source.chunks(n_bytes):
+    for chunk in reader.chunks(n_bytes):
         yield start, chunk.table
         start += len(chunk.table)
 
 
 def count_fallbacks(filled: Filled) -> FillCounts:
-    """A counts of the fills that are only the rough fix."""
+    """Count the fills that are only the rough fix."""
     return FillCounts(fallback=by_name(list(map(str, filled.n_fallback.index)), filled.n_fallback))
 
 
@@ -120,36 +134,32 @@ def filler_from(filled: pa.Table) -> ChunkFiller:
     return deal
 
 
-def write_file(
-    source: Source,
+def fill_file(
+    reader: Reader,
     filler: ChunkFiller,
-    output: Output,
+    output: Destination,
     *,
     first_row: int = 0,
     footer: Callable[[FillCounts], dict[str, str]] = lambda _: {},
 ) -> FillCounts:
-    """Fill `source` into one file."""
+    """Fill `reader` into one file."""
     counts, mask = FillCounts(n_files=1), output.mask
     with ExitStack() as stack:
         # The output is finished last, so that its presence vouches for the mask.
-        write = stack.enter_context(open_writer(output.url, source, footer=lambda: footer(counts)))
-        write_mask = mask and stack.enter_context(open_writer(mask, source, as_typed=False))
-        for chunk, filled, counted in filler(source.chunks(output.n_bytes), first_row):
+        write = stack.enter_context(open_writer(output.url, reader, footer=lambda: footer(counts)))
+        write_mask = mask and stack.enter_context(open_writer(mask, reader, as_typed=False))
+        for chunk, filled, counted in filler(reader.chunks(output.n_bytes), first_row):
             table = chunk.table
-            if isinstance(source, ParquetSource):
-                table, filled = source.as_stored(table), source.as_stored(filled)
+            if isinstance(reader, ParquetReader):
+                table, filled = reader.as_stored(table), reader.as_stored(filled)
             counts.add(counted)
             marks = counts.count_fills(table, filled)
             if unfilled := sorted(set(counts.left) & set(output.strict)):
-                raise GpuImputeError(
-                    f"--strict: gaps remain in {', '.join(map(repr, unfilled))}, so {output.url} "
-                    "was not written. Empty columns and identifiers are never filled; name the "
-                    "columns that must be complete with --columns."
-                )
+                raise GapsRemainError(unfilled, output.url)
             write(chunk, filled)
             if write_mask:
                 write_mask(chunk, pa.table(list(marks.T.astype(np.int8)), table.column_names))
-            if counts.n_rows < source.n_rows:
-                done = f"{counts.n_rows:,} of {source.n_rows:,}"
-                logger.info("Written %s rows of %s", done, source.label)
+            if counts.n_rows < reader.n_rows:
+                done = f"{counts.n_rows:,} of {reader.n_rows:,}"
+                logger.info("Written %s rows of %s", done, reader.label)
     return counts

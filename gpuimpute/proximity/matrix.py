@@ -14,7 +14,7 @@ from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError, MemoryLimitError
 from gpuimpute.models.binning import MAX_EDGES, Binning, fit_binning
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch
-from gpuimpute.parameters import check_choice, check_count
+from gpuimpute.parameters import check_choice, check_count, checking_options
 from gpuimpute.seeds import resolve_seed, spawn_seeds
 from gpuimpute.table import MAX_FIT_ROWS, Table, as_label_table, as_table, encode, infer_schema
 
@@ -26,6 +26,7 @@ _LEAF_BYTES = 16  # a row in a tree: its leaf, twice, and its place in the index
 _GROW_BYTES = 64  # the same while the tree grows
 
 
+@checking_options
 def proximity_matrix(
     X: Any,
     y: Any = None,

@@ -16,6 +16,7 @@ import numpy as np
 
 from gpuimpute.errors import InputError
 from gpuimpute.io.access import atomic_write, reason, resolve
+from gpuimpute.settings import mention
 from gpuimpute.storage.upgrades import upgrade_header
 
 MAGIC = b"\x89gpuimpute\r\n"
@@ -81,7 +82,8 @@ def damaged(name: str, cause: str) -> InputError:
 def _check_start(name: str, start: bytes, actual_size: int) -> tuple[int, int, int]:
     if not start or not MAGIC.startswith(start[: len(MAGIC)]):
         raise InputError(
-            f"{name} is not a gpuimpute model. Make one with imputer.save() or --save-model."
+            f"{name} is not a gpuimpute model. Make one with imputer.save(), or with the "
+            f"command's {mention('save_model')}."
         )
     if len(start) < _START.size:
         raise damaged(name, "it is truncated")

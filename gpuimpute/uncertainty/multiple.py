@@ -6,13 +6,14 @@ from typing import Any
 
 from gpuimpute.backend import get_backend
 from gpuimpute.imputation.roles import Description, Roles
-from gpuimpute.parameters import check_count
+from gpuimpute.parameters import check_count, checking_options
 from gpuimpute.progress import show_progress
 from gpuimpute.seeds import resolve_seed
 from gpuimpute.table import Table, as_table, encode, restore
 from gpuimpute.uncertainty.draws import DrawPlan, draw_tables
 
 
+@checking_options
 def multiple_impute(
     X: Any,
     m: int = 5,

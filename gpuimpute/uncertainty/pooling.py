@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from gpuimpute.errors import InputError
+from gpuimpute.parameters import checking_options
 from gpuimpute.tags import stored
 
 # Keeps the degrees of freedom finite when all m estimates agree. R's mice uses the same floor.
@@ -55,6 +56,7 @@ class Pooled:
         return f"Pooled by Rubin's rules, with {100 * self.confidence:g}% intervals\n{table}"
 
 
+@checking_options
 def pool(
     estimates: ArrayLike,
     variances: ArrayLike,

@@ -11,15 +11,14 @@ import pandas as pd
 import pytest
 
 from gpuimpute.errors import GpuImputeError, InputError
-from gpuimpute.io import atomic_write, open_source, read_file
-from gpuimpute.io.access import numbered
-from gpuimpute.io.writers import open_writer
+from gpuimpute.io.access import atomic_write, numbered
+from gpuimpute.io.formats import open_reader, open_writer, read_table
 
 FRAME = pd.DataFrame({"a": [1.5, 2.5], "b": [3, 4]})
 
 
 def copy(source_url, output_url):
-    with open_source(source_url) as source, open_writer(str(output_url), source) as write:
+    with open_reader(source_url) as source, open_writer(str(output_url), source) as write:
         for chunk in source.chunks():
             write(chunk, chunk.table)
 
@@ -35,15 +34,15 @@ def test_urls_are_read_and_written(tmp_path):
     root = f"memory://{tmp_path.name}"
     FRAME.to_csv(f"{root}/in.csv", index=False)
     copy(f"{root}/in.csv", f"{root}/out.parquet")
-    assert read_file(f"{root}/out.parquet").to_pydict() == FRAME.to_dict("list")
+    assert read_table(f"{root}/out.parquet").to_pydict() == FRAME.to_dict("list")
     assert len(fsspec.filesystem("memory").ls(root)) == 2
 
 
 def test_an_unknown_protocol_and_an_absent_file_are_named(tmp_path):
     with pytest.raises(InputError, match="nosuch"):
-        read_file("nosuch://in.csv")
+        read_table("nosuch://in.csv")
     with pytest.raises(InputError, match=r"absent\.csv: no such file"):
-        read_file(tmp_path / "absent.csv")
+        read_table(tmp_path / "absent.csv")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +67,7 @@ def test_a_kill_while_writing_leaves_the_earlier_output(tmp_path):
     path = tmp_path / "out.csv"
     path.write_text("earlier")
     script = (
-        "import os, sys; from gpuimpute.io import atomic_write\n"
+        "import os, sys; from gpuimpute.io.access import atomic_write\n"
         "with atomic_write(sys.argv[1]) as f: f.write(b'half'); f.flush(); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGKILL

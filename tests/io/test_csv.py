@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 import pytest
 
 from gpuimpute.errors import GpuImputeWarning, InputError
-from gpuimpute.io import ReadOptions, open_source, read_file
-from gpuimpute.io.writers import open_writer
+from gpuimpute.io.formats import open_reader, open_writer, read_table
+from gpuimpute.io.options import ReadOptions
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def refill(path, fills, n_bytes=2**20, **options):
     """The file's bytes after each column's gaps are set to one value."""
     output = path.with_name("out.csv")
     with (
-        open_source(path, ReadOptions(**options)) as source,
+        open_reader(path, ReadOptions(**options)) as source,
         open_writer(str(output), source) as write,
     ):
         for chunk in source.chunks(n_bytes):
@@ -65,7 +65,7 @@ def refill(path, fills, n_bytes=2**20, **options):
 def test_every_dialect_reads_the_same_and_changes_only_the_gaps(save, text, options, n_bytes):
     encoding = options.get("encoding", "utf-8")
     path = save(text.format(a="", b="NA").encode(encoding))
-    table = read_file(path, ReadOptions(**options))
+    table = read_table(path, ReadOptions(**options))
     assert table.to_pydict() == {"a": [1.5, None, 2.5], "b": ["x", "y", None]}
     expected = text.format(a="1.8".replace(".", options.get("decimal", ".")), b="x")
     assert refill(path, {"a": 1.8341, "b": "x"}, n_bytes, **options) == expected.encode(encoding)
@@ -74,7 +74,7 @@ def test_every_dialect_reads_the_same_and_changes_only_the_gaps(save, text, opti
 def test_observed_cells_are_written_as_typed(save):
     text = "code,price,size,n\n007,1.50,1e3,+4\n012,2.25,2.5E-1, 5 \n{},{},{},{}\n"
     path = save(text.format("", "", "", ""))
-    assert read_file(path)["code"].to_pylist() == ["007", "012", None]
+    assert read_table(path)["code"].to_pylist() == ["007", "012", None]
     filled = refill(path, {"code": "007", "price": 1.9, "size": 12.3456, "n": 4})
     assert filled.decode() == text.format("007", "1.90", "12.35", "4")
 
@@ -112,7 +112,7 @@ def test_flags_read_grouped_digits_and_local_dates(save):
     text = "sum;day\n1.234,50;31.01.2024\n999,00;01.02.2024\n"
     options = {"decimal": ",", "thousands": ".", "date_format": "%d.%m.%Y"}
     path = save(text + ";\n")
-    assert read_file(path, ReadOptions(**options)).slice(0, 2).to_pydict() == {
+    assert read_table(path, ReadOptions(**options)).slice(0, 2).to_pydict() == {
         "sum": [1234.5, 999.0],
         "day": [dt.datetime(2024, 1, 31), dt.datetime(2024, 2, 1)],
     }
@@ -136,25 +136,25 @@ def test_splicing_agrees_with_the_standard_library_on_awkward_text(save, seed):
 def test_markers_are_gaps_and_are_counted_but_none_is_a_value(save):
     markers = ["", "NA", "N/A", "NaN", "null", "?", "#N/A"]
     path = save("a,b\n1,None\n" + "".join(f"{marker},{marker}\n" for marker in markers))
-    with open_source(path) as source:
+    with open_reader(path) as source:
         assert source.markers == dict.fromkeys(markers, 2)
         assert source.read().to_pydict() == {"a": [1] + [None] * 7, "b": ["None"] + [None] * 7}
 
 
 def test_na_replaces_the_markers(save):
-    table = read_file(save("land,n\nNA,-999\nDE,3\n,4\n"), ReadOptions(na=("-999",)))
+    table = read_table(save("land,n\nNA,-999\nDE,3\n,4\n"), ReadOptions(na=("-999",)))
     assert table.to_pydict() == {"land": ["NA", "DE", None], "n": [None, 3, 4]}
 
 
 def test_a_column_is_typed_from_all_its_rows(save, monkeypatch):
-    monkeypatch.setattr("gpuimpute.io.sources.CHUNK_BYTES", 64)
-    table = read_file(save("a,b,c\n" + "1,,1\n" * 50 + "1.5,x,01\n"))
+    monkeypatch.setattr("gpuimpute.io.delimited.CHUNK_BYTES", 64)
+    table = read_table(save("a,b,c\n" + "1,,1\n" * 50 + "1.5,x,01\n"))
     assert table.schema.types == [pa.float64(), pa.string(), pa.string()]
 
 
 def test_repeated_and_blank_names_are_kept_in_the_file(save):
     path = save('"",a,a,a.1\n1,2,3,4\n2,,3,4\n')
-    assert read_file(path).column_names == ["Unnamed: 0", "a", "a.2", "a.1"]
+    assert read_table(path).column_names == ["Unnamed: 0", "a", "a.2", "a.1"]
     assert refill(path, {"a": 2}) == b'"",a,a,a.1\n1,2,3,4\n2,2,3,4\n'
 
 
@@ -206,14 +206,14 @@ NUMBERS = "".join(f"{k},{k}.5\n" for k in range(30))
 )
 def test_a_file_that_cannot_be_read_is_refused_with_its_cause(save, content, name, message):
     with pytest.raises(InputError, match=message):
-        read_file(save(content, name))
+        read_table(save(content, name))
 
 
 def test_categorical_is_the_way_out_of_a_stray_word(save):
     path = save("children\n0\n1\n2\n3+\n")
     with pytest.raises(InputError, match="--categorical children"):
-        read_file(path)
-    table = read_file(path, ReadOptions(categorical=("children",)))
+        read_table(path)
+    table = read_table(path, ReadOptions(categorical=("children",)))
     assert table["children"].to_pylist() == ["0", "1", "2", "3+"]
 
 
@@ -229,4 +229,4 @@ def test_categorical_is_the_way_out_of_a_stray_word(save):
 )
 def test_a_doubtful_reading_is_never_silent(save, text, message):
     with pytest.warns(GpuImputeWarning, match=message):
-        read_file(save(text))
+        read_table(save(text))

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from scipy import stats
 
-from gpuimpute.io import open_source
+from gpuimpute.io.formats import open_reader
 from gpuimpute.jobs.streaming import read_sample
 from gpuimpute.table import as_table
 from gpuimpute.table.sample import sample_rows
@@ -51,6 +51,6 @@ def test_many_levels_do_not_enlarge_the_sample():
 @pytest.mark.parametrize("n_bytes", [20_000, 10**8])
 def test_chunks_of_a_file_give_the_sample_of_the_table_in_memory(frame, tmp_path, n_bytes):
     pq.write_table(pa.Table.from_pandas(frame), tmp_path / "in.parquet")
-    with open_source(tmp_path / "in.parquet") as source:
+    with open_reader(tmp_path / "in.parquet") as source:
         sample = read_sample(source, 300, 5, [5], n_bytes)
     assert sample["row"].to_pylist() == sample_rows(as_table(frame), 300, 5, [5]).tolist()

@@ -64,16 +64,16 @@ def test_a_file_without_rows_is_copied(command, folder, gappy):
 
 
 def test_resume_skips_finished_files_and_ends_as_one_run_would(command, folder, monkeypatch):
-    write_file = folders.write_file
+    fill_file = folders.fill_file
 
     def stop_at_the_fourth(part, *arguments, **options):
         if part.url.endswith("3.parquet"):
             raise KeyboardInterrupt
-        return write_file(part, *arguments, **options)
+        return fill_file(part, *arguments, **options)
 
     line = "impute parts --method proximity --max-fit-rows 300 --json"
     with monkeypatch.context() as patch:
-        patch.setattr(folders, "write_file", stop_at_the_fourth)
+        patch.setattr(folders, "fill_file", stop_at_the_fourth)
         command(f"{line} -o out", status=130)
     Path("out/.3.parquet.0123abcd.partial").write_text("left by a kill")
     first = os.stat("out/0.parquet")

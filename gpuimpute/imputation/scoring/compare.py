@@ -16,6 +16,7 @@ from sklearn.utils import get_tags
 from gpuimpute.backend import get_backend
 from gpuimpute.errors import GpuImputeWarning, InputError
 from gpuimpute.imputation.scoring.masks import MECHANISMS, draw_mask
+from gpuimpute.parameters import checking_options
 from gpuimpute.table import Column, Schema, as_table, encode, infer_schema
 from gpuimpute.tags import stored
 
@@ -63,6 +64,7 @@ class Comparison:
         )
 
 
+@checking_options
 def compare_imputers(
     imputers: Mapping[Any, Any],
     X: Any,
@@ -160,7 +162,7 @@ def _columns_to_score(
     if mechanism == "mar" and truth.shape[1] < 2:
         raise InputError("mechanism='mar' needs a second column to depend on; use 'mcar'")
     if left := [f"{c.name!r} ({c.reason or 'constant'})" for c in wanted if c.low == c.high]:
-        warnings.warn(f"Not scored: {', '.join(left)}", GpuImputeWarning, stacklevel=3)
+        warnings.warn(f"Not scored: {', '.join(left)}", GpuImputeWarning, stacklevel=4)
     return scored
 
 

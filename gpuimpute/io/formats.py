@@ -1,0 +1,134 @@
+"""The file formats, and which of them reads an input or writes an output."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from gpuimpute.errors import InputError
+from gpuimpute.io import access
+from gpuimpute.io.base import Expected, Format, Reader, Write, Writing
+from gpuimpute.io.delimited import CSV, CsvReader
+from gpuimpute.io.options import ReadOptions
+from gpuimpute.io.parquet import PARQUET, FolderReader
+
+FORMATS = (PARQUET, CSV)
+
+_FOREIGN = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
+    b"\x1f\x8b": "gzip data. Decompress it, or give it a name that ends in .gz",
+    b"\x28\xb5\x2f\xfd": "Zstandard data. Install zstandard, and give it a name that ends in .zst",
+    b"ARROW1": "an Arrow file. Save it as Parquet",
+    b"SQLite format": "a database. Export the table as CSV or Parquet",
+    b'[{"': "JSON. Save the table as CSV or Parquet",
+    b'{"': "JSON. Save the table as CSV or Parquet",
+}
+_UNWRITABLE = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".feather", ".arrow", ".pkl", ".zst")
+
+
+@contextmanager
+def open_reader(
+    url: str | os.PathLike[str],
+    options: ReadOptions | None = None,
+    expected: Expected = None,
+) -> Iterator[Reader]:
+    """Open a CSV or Parquet file, a folder of Parquet files, or ``-`` for standard input."""
+    url, options = os.fspath(url), options or ReadOptions()
+    if not access.is_device(url):
+        yield _open_stored(url, url, options, expected)
+        return
+    if url == access.STREAM and sys.stdin.isatty():
+        raise InputError("Nothing is piped to standard input. Name a file instead of '-'.")
+    # The rows are read more than once, and a pipe cannot be.
+    with tempfile.TemporaryDirectory(prefix="gpuimpute-") as folder:
+        copy = os.path.join(folder, "input")
+        with open(copy, "wb") as spool:
+            if url == access.STREAM:
+                shutil.copyfileobj(sys.stdin.buffer, spool)
+            else:
+                with open(url, "rb") as pipe:
+                    shutil.copyfileobj(pipe, spool)
+        label = "standard input" if url == access.STREAM else url
+        yield _open_stored(copy, label, options, expected)
+
+
+def _open_stored(url: str, label: str, options: ReadOptions, expected: Expected) -> Reader:
+    system, path = access.resolve(url)
+    reader: Reader
+    try:
+        # A web server cannot list folders, yet fsspec takes any page for one.
+        is_folder = not url.startswith("http") and system.isdir(path)
+        if not is_folder:
+            with access.open_bytes(url) as file:
+                start = file.read(16)
+    except access.READ_FAILURES as error:
+        raise InputError(f"Cannot read {label}: {access.reason(error)}.") from error
+    if is_folder:
+        reader = FolderReader(url)
+    else:
+        reader = _input_format(url, label, start).reader(url, label, options, expected)
+    if not reader.n_rows:
+        raise InputError(f"{label} has no rows.")
+    return reader
+
+
+def read_table(url: str | os.PathLike[str], options: ReadOptions | None = None) -> pa.Table:
+    """Read a whole input into memory, with nulls at the gaps."""
+    with open_reader(url, options) as reader:
+        return reader.read()
+
+
+def _input_format(url: str, label: str, start: bytes) -> Format:
+    marked = [kind for kind in FORMATS if start.startswith(kind.magic)]
+    kind = marked[0] if marked else _by_suffix(url) or CSV
+    for magic, foreign in _FOREIGN.items():
+        if kind is CSV and start.startswith(magic):
+            raise InputError(f"{label} is {foreign}.")
+    return kind
+
+
+def _by_suffix(url: str) -> Format | None:
+    return next((kind for kind in FORMATS if access.suffix(url) in kind.suffixes), None)
+
+
+def names_a_file(url: str) -> bool:
+    """Whether an output is one file, rather than a folder."""
+    return access.is_device(url) or _by_suffix(url) is not None
+
+
+def output_format(url: str, reader: Reader) -> Format:
+    """The format that an output's suffix names, or failing that the input's."""
+    return _by_suffix(url) or (CSV if isinstance(reader, CsvReader) else PARQUET)
+
+
+def check_format(url: str, reader: Reader | None = None) -> None:
+    """Refuse, before any work is done, an output format that cannot be written."""
+    if access.suffix(url) in _UNWRITABLE:
+        raise InputError(f"Cannot write {url}: name a .csv, .tsv, .csv.gz or .parquet file.")
+    if reader is not None and output_format(url, reader) is CSV:
+        for field in reader.schema:
+            if pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType):
+                raise InputError(
+                    f"Column {field.name!r} is {field.type}, which CSV cannot hold. "
+                    "Name a .parquet output."
+                )
+
+
+@contextmanager
+def open_writer(url: str, reader: Reader, **how: Any) -> Iterator[Write]:
+    """Open an output for the chunks of `reader`, in order. It appears only once complete.
+
+    `how` holds further fields of `Writing`.
+    """
+    writer = output_format(url, reader).writer
+    assert writer is not None
+    with access.atomic_write(url) as file, writer(file, Writing(url, reader, **how)) as write:
+        yield write
