@@ -8,12 +8,11 @@ import numpy as np
 
 from gpuimpute.backend.cpu.backend import CpuBackend
 from gpuimpute.backend.cpu.lanes import LANES
-from gpuimpute.backend.cpu.mixture import Components, Scratch, make_scratch, sum_moments
+from gpuimpute.backend.cpu.moments import sum_moments
 from gpuimpute.backend.types import NO_COMPONENT, Mixture
 
 MAX_COMPONENTS = 32
 _ROWS_A_COLUMN = 6  # rows that a component needs for each of its columns
-_PARTS, _PART_ROWS = 16, 256
 _RIDGE = 1e-3
 # A category is a few points on its scale. Without this floor, components would each take one.
 _CATEGORY_VARIANCE = 0.3
@@ -53,31 +52,14 @@ class _Prior:
     floor: np.ndarray
 
 
-def _moments(host: CpuBackend, mixture: Mixture, scores: np.ndarray) -> list[np.ndarray]:
-    """The sums of `sum_moments`, over fixed parts of the rows so that threads cannot alter them."""
-    components = Components(mixture.means, mixture.precisions, mixture.log_weights)
-    parts = np.array_split(scores, min(_PARTS, -(-len(scores) // _PART_ROWS)))
-    like = (mixture.log_weights, mixture.means, mixture.precisions)
-    sums = [np.zeros((len(parts), *array.shape)) for array in like]
-
-    def add(first: int, last: int, scratch: Scratch) -> None:
-        for part in range(first, last):
-            sum_moments(components, parts[part], *(total[part] for total in sums), scratch)
-
-    cost = len(parts[0]) * mixture.precisions.size // 4
-    host.threads.run(add, len(parts), cost, scratch=lambda: (make_scratch(mixture),))
-    return [np.concatenate(np.moveaxis(total.sum(axis=0), -1, 1)) for total in sums]
-
-
 def _improve(
     host: CpuBackend, estimate: _Estimate, scores: np.ndarray, prior: _Prior, n_steps: int
 ) -> _Estimate:
     for _ in range(n_steps):
-        sums = _moments(host, estimate.packed(), scores)
-        counts, firsts, lower = (total[: len(estimate.shares)] for total in sums)
-        counts = counts + 1e-3
+        sums = sum_moments(host.threads, estimate.packed(), scores)
+        counts, firsts = sums[:, 0, 0] + 1e-3, sums[:, 0, 1:]
         moves = firsts / counts[:, None]
-        scatter = lower + np.tril(lower, -1).transpose(0, 2, 1) - moves[..., None] * firsts[:, None]
+        scatter = sums[:, 1:, 1:] - moves[..., None] * firsts[:, None]
         covariances = (scatter + prior.rows * prior.covariance) / (counts + prior.rows)[
             :, None, None
         ]

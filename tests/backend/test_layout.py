@@ -15,7 +15,7 @@ def jobs(folder):
 
 
 def test_the_folders_have_the_same_files():
-    assert jobs("cpu") ^ jobs("cuda") == {"device"}
+    assert jobs("cpu") ^ jobs("cuda") == {"device", "moments"}
 
 
 def test_a_primitive_is_in_the_same_file_with_the_same_arguments():

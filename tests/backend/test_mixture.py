@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 from scipy.special import softmax
 
 from gpuimpute.backend import get_backend
+from gpuimpute.backend.cpu.moments import sum_moments
 from gpuimpute.backend.types import MIXTURE_FREEDOM, MIXTURE_TEMPER, NO_COMPONENT
 from gpuimpute.models.mixture import fit_mixture
 
@@ -60,3 +62,31 @@ def test_threads_change_nothing():
     np.testing.assert_array_equal(
         fit(scores).precisions, fit(scores, get_backend("cpu", 3)).precisions
     )
+
+
+@pytest.mark.parametrize("n_rows", [40, 600])  # one component, and two blocks of them
+def test_moments_equal_a_textbook_e_step(n_rows):
+    scores = curve(n_rows)
+    mixture = fit(scores)
+    means, precisions, log_weights = (
+        np.concatenate(np.moveaxis(part, -1, 1))[mixture.log_weights.ravel() > NO_COMPONENT]
+        for part in (mixture.means, mixture.precisions, mixture.log_weights)
+    )
+    expected = np.zeros((len(means), 5, 5))
+    for row in scores[:40]:
+        given, moments, evidence = ~np.isnan(row), np.zeros_like(expected), []
+        for k, covariance in enumerate(np.linalg.inv(precisions)):
+            block, deviation = covariance[np.ix_(given, given)], (row - means[k])[given]
+            slopes = np.linalg.solve(block, covariance[given])
+            point = np.append(1, deviation @ slopes)
+            moments[k] = np.outer(point, point)
+            moments[k, 1:, 1:] += covariance - covariance[:, given] @ slopes
+            distance = deviation @ np.linalg.solve(block, deviation)
+            tail = (MIXTURE_FREEDOM + given.sum()) * np.log1p(distance / MIXTURE_FREEDOM)
+            share = log_weights[k] + np.linalg.slogdet(covariance)[1]
+            evidence.append((share - np.linalg.slogdet(block)[1] - tail) / 2)
+        expected += softmax(evidence)[:, None, None] * moments
+    # Series stand for log and exp, and shares of a row under 0.003 are dropped.
+    tolerance = 1e-9 if len(means) == 1 else 0.05
+    found = sum_moments(CPU.threads, mixture, scores[:40])
+    np.testing.assert_allclose(found, expected, atol=tolerance)

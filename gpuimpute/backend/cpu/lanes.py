@@ -3,14 +3,19 @@
 Numba's own vectoriser gives up on loops as short as one row of a table. These vectors are LLVM's,
 so they become AVX-512, AVX2 or NEON as the CPU allows, with the same results. An operation keeps
 its element type, wrapping on overflow, and a scalar operand is converted to that type.
+
+An array of shape (n, 16) is n vectors to `get` and `put`. One of shape (n,) is n vectors of a
+single lane, so the same kernel compiles to scalar code where there is work for only one.
 """
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
@@ -20,6 +25,7 @@ from numba.core.typing.templates import Signature
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
+LINE = 64  # bytes in a cache line
 Vector = Any  # a value of a `Lanes` type, which exists only in compiled code
 
 _Builder: TypeAlias = ir.IRBuilder
@@ -32,20 +38,21 @@ intrinsic: Any = extending.intrinsic  # its stubs do not know that callers omit 
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(name=f"Lanes({dtype})")
+    def __init__(self, dtype: Any, count: int = LANES) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(name=f"Lanes({dtype}, {count})")
 
 
 @register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         element = manager.lookup(lanes.dtype).get_value_type()
-        super().__init__(manager, lanes, ir.VectorType(element, LANES))
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
 
 
 def _shuffle(builder: _Builder, vector: _Value, order: list[int]) -> _Value:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INDEX, LANES), order))
+    mask = ir.Constant(ir.VectorType(_INDEX, len(order)), order)
+    return builder.shuffle_vector(vector, vector, mask)
 
 
 def _operands(
@@ -58,7 +65,8 @@ def _operands(
         if not isinstance(kind, Lanes):
             blank = ir.Constant(context.get_value_type(lanes), None)
             scalar = context.cast(builder, value, kind, lanes.dtype)
-            value = _shuffle(builder, builder.insert_element(blank, scalar, _INDEX(0)), [0] * LANES)
+            value = builder.insert_element(blank, scalar, _INDEX(0))
+            value = _shuffle(builder, value, [0] * lanes.count)
         vectors.append(value)
     return lanes.dtype, vectors
 
@@ -74,7 +82,7 @@ def _define(function: Any, emit: _Emit, element: Any = None) -> None:
     def result_type(context: Any) -> Any:
         def typer(left: Any, right: Any) -> Any:
             if isinstance(left, Lanes) and (right == left or isinstance(right, types.Number)):
-                return Lanes(element or left.dtype)
+                return Lanes(element or left.dtype, left.count)
             return None
 
         return typer
@@ -93,6 +101,10 @@ def _arithmetic(for_integers: str, for_floats: str = "") -> _Emit:
     return emit
 
 
+def _shift_right(builder: _Builder, dtype: Any, left: _Value, right: _Value) -> _Value:
+    return (builder.ashr if dtype.signed else builder.lshr)(left, right)
+
+
 def _comparison(symbol: str) -> _Emit:
     return lambda builder, dtype, left, right: _compare(builder, dtype, symbol, left, right)
 
@@ -105,7 +117,7 @@ _define(operator.and_, _arithmetic("and_"))
 _define(operator.or_, _arithmetic("or_"))
 _define(operator.xor, _arithmetic("xor"))
 _define(operator.lshift, _arithmetic("shl"))
-_define(operator.rshift, _arithmetic("lshr"))
+_define(operator.rshift, _shift_right)
 _define(operator.eq, _comparison("=="), types.boolean)
 _define(operator.lt, _comparison("<"), types.boolean)
 _define(operator.le, _comparison("<="), types.boolean)
@@ -138,13 +150,86 @@ def load(typing: Context, array: types.Array, start: types.Integer) -> _Typed:
 
 
 @intrinsic
+def load_line(typing: Context, array: types.Array, start: types.Integer) -> _Typed:
+    """Read LINE elements as one long vector."""
+    lanes = Lanes(array.dtype, LINE)
+
+    def emit(context: BaseContext, builder: _Builder, call: Signature, values: _Values) -> _Value:
+        address = _address(context, builder, array, values, context.get_value_type(lanes))
+        return builder.load(address, align=1)
+
+    return lanes(array, types.intp), emit
+
+
+@intrinsic
 def store(typing: Context, array: types.Array, start: types.Integer, lanes: Lanes) -> _Typed:
     def emit(context: BaseContext, builder: _Builder, call: Signature, values: _Values) -> _Value:
         address = _address(context, builder, array, values, values[2].type)
         builder.store(values[2], address, align=1)
         return context.get_dummy_value()
 
-    return types.void(array, types.intp, Lanes(array.dtype)), emit
+    return types.void(array, types.intp, Lanes(array.dtype, lanes.count)), emit
+
+
+def empty_vectors(count: int, like: np.ndarray) -> np.ndarray:
+    """Return `count` float64 vectors as wide as those of `like`, none across two cache lines."""
+    shape = (count, *like.shape[1:])
+    size = math.prod(shape)
+    memory = np.empty(size + 7)
+    return memory[-memory.ctypes.data % 64 // 8 :][:size].reshape(shape)
+
+
+def _lanes_of(vectors: types.Array) -> Lanes:
+    return Lanes(vectors.dtype, LANES if vectors.ndim > 1 else 1)
+
+
+def _vector_address(
+    context: BaseContext, builder: _Builder, kind: types.Array, values: _Values
+) -> _Value:
+    lanes, (vectors, place) = _lanes_of(kind), values[:2]
+    start = builder.mul(place, place.type(lanes.count))
+    return _address(context, builder, kind, (vectors, start), context.get_value_type(lanes))
+
+
+@intrinsic
+def get(typing: Context, vectors: types.Array, place: types.Integer) -> _Typed:
+    def emit(context: BaseContext, builder: _Builder, call: Signature, values: _Values) -> _Value:
+        return builder.load(_vector_address(context, builder, vectors, values), align=1)
+
+    return _lanes_of(vectors)(vectors, types.intp), emit
+
+
+@intrinsic
+def put(typing: Context, vectors: types.Array, place: types.Integer, lanes: Lanes) -> _Typed:
+    def emit(context: BaseContext, builder: _Builder, call: Signature, values: _Values) -> _Value:
+        builder.store(values[2], _vector_address(context, builder, vectors, values), align=1)
+        return context.get_dummy_value()
+
+    return types.void(vectors, types.intp, _lanes_of(vectors)), emit
+
+
+@intrinsic
+def lane_of(typing: Context, vectors: types.Array, place: Any, number: Any) -> _Typed:
+    """Read one lane of one vector."""
+
+    def emit(context: BaseContext, builder: _Builder, call: Signature, values: _Values) -> _Value:
+        vector = _vector_address(context, builder, vectors, values)
+        first = builder.bitcast(vector, context.get_value_type(vectors.dtype).as_pointer())
+        return builder.load(builder.gep(first, [values[2]]))
+
+    return vectors.dtype(vectors, types.intp, types.intp), emit
+
+
+@intrinsic
+def zeros_of(typing: Context, vectors: types.Array) -> _Typed:
+    lanes = _lanes_of(vectors)
+    return lanes(vectors), lambda context, *_: ir.Constant(context.get_value_type(lanes), None)
+
+
+@intrinsic
+def reverse(typing: Context, lanes: Lanes) -> _Typed:
+    order = list(range(lanes.count))[::-1]
+    return lanes(lanes), lambda context, builder, call, values: _shuffle(builder, values[0], order)
 
 
 @intrinsic
@@ -162,7 +247,7 @@ def lane_numbers(typing: Context) -> _Typed:
 @intrinsic
 def convert(typing: Context, lanes: Lanes, dtype: types.NumberClass) -> _Typed:
     """Convert integers to another width, or to floats."""
-    source, result = lanes.dtype, Lanes(dtype.instance_type)
+    source, result = lanes.dtype, Lanes(dtype.instance_type, lanes.count)
 
     def emit(context: BaseContext, builder: _Builder, call: Signature, values: _Values) -> _Value:
         if isinstance(result.dtype, types.Float):
@@ -179,7 +264,7 @@ def convert(typing: Context, lanes: Lanes, dtype: types.NumberClass) -> _Typed:
 @intrinsic
 def reinterpret(typing: Context, lanes: Lanes, dtype: types.NumberClass) -> _Typed:
     """See the same bits as another type of the same width."""
-    result = Lanes(dtype.instance_type)
+    result = Lanes(dtype.instance_type, lanes.count)
 
     def emit(context: BaseContext, builder: _Builder, call: Signature, values: _Values) -> _Value:
         return builder.bitcast(values[0], context.get_value_type(result))
@@ -213,7 +298,7 @@ def _reduction(combine: _Emit) -> Any:
             context: BaseContext, builder: _Builder, call: Signature, values: _Values
         ) -> _Value:
             vector = values[0]
-            for step in (8, 4, 2, 1):
+            for step in (8, 4, 2, 1) if lanes.count > 1 else ():
                 other = _shuffle(builder, vector, [number ^ step for number in range(LANES)])
                 vector = combine(builder, lanes.dtype, vector, other)
             return builder.extract_element(vector, _INDEX(0))
