@@ -8,9 +8,10 @@ from typing import get_args
 import numpy as np
 
 from gpuimpute.backend.cpu.growth import STACK_FIELDS, Output, Plan, Workspace, grow_trees
-from gpuimpute.backend.cpu.lanes import LANES
+from gpuimpute.backend.cpu.lanes import LANES, LINE
 from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.cpu.split_best import make_histogram
+from gpuimpute.backend.cpu.split_random import make_tallies
 from gpuimpute.backend.runs import starts_of
 from gpuimpute.backend.types import (
     MAX_DEPTH,
@@ -65,10 +66,13 @@ def grow(threads: Threads, bins: np.ndarray, batch: Batch) -> Forest:
 
 def _workspace(n_rows: int, batch: Batch) -> Workspace:
     n_columns = batch.columns.shape[1]
-    width = -(-n_columns // LANES) * LANES
+    width = max(1, -(-n_columns // LANES)) * LANES
     return Workspace(
+        held=np.full(3, -1, np.int64),
         columns=np.full(n_columns, -1, np.int32),
-        bins=np.zeros((n_rows, width), np.uint8),
+        rows=np.empty(n_rows, np.uint32),
+        runs=np.empty((n_columns, 3), np.int64),
+        bins=np.empty((n_rows + LINE // LANES, width), np.uint8),
         unordered=np.zeros(width, np.uint8),
         items=np.empty(n_rows, np.int64),
         targets=np.empty(n_rows, np.int64),
@@ -78,7 +82,7 @@ def _workspace(n_rows: int, batch: Batch) -> Workspace:
         stack_subsets=np.empty((MAX_DEPTH + 1, SUBSET_WORDS), np.uint32),
         group_weights=np.zeros(SPLIT_CLASSES, np.int64),
         groups=np.zeros(SPLIT_CLASSES, np.uint8),
-        lane_counts=np.zeros(SPLIT_CLASSES * LANES, np.int32),
+        tallies=make_tallies(),
         class_weights=np.zeros(batch.n_classes.max(), np.int64),
     )
 

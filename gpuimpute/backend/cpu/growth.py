@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuimpute.backend.cpu.compiler import inline, kernel
-from gpuimpute.backend.cpu.lanes import lowest_bit
+from gpuimpute.backend.cpu.lanes import LANES, load, lowest_bit, reverse, store, zeros
 from gpuimpute.backend.cpu.samples import (
     CLASS_SHIFT,
     GROUP_MASK,
@@ -21,7 +21,7 @@ from gpuimpute.backend.cpu.samples import (
     weight_of,
 )
 from gpuimpute.backend.cpu.split_best import Histogram, split_best
-from gpuimpute.backend.cpu.split_random import split_random
+from gpuimpute.backend.cpu.split_random import Tallies, split_random
 from gpuimpute.backend.cpu.trees import (
     BAG_STREAM,
     CLASS_STREAM,
@@ -49,6 +49,7 @@ NOTHING, MEANS, SHARES, MEMBERS = range(4)
 # gets its slot only when the leaves on its left are counted, which is when the entry is popped.
 _PARENT, _END, _KEY, _DEPTH = range(3, 7)
 STACK_FIELDS = 7
+_WEIGHTS, _ROWS, _COLUMNS = range(3)
 _ON_STACK = -1  # as a parent's slot: the parent is the entry on top of the stack
 
 
@@ -76,8 +77,12 @@ class Plan(NamedTuple):
 class Workspace(NamedTuple):
     """One thread's scratch arrays."""
 
-    columns: np.ndarray  # the column list that `bins` and `unordered` were gathered for
-    bins: np.ndarray
+    # What was gathered last: its row of `weights`, and the number of its rows and its columns.
+    held: np.ndarray
+    columns: np.ndarray
+    rows: np.ndarray  # those of some weight
+    runs: np.ndarray  # each one's first place in `columns`, its first column, and its step
+    bins: np.ndarray  # of those rows and columns, with a line to spare
     unordered: np.ndarray
     items: np.ndarray
     targets: np.ndarray
@@ -87,7 +92,7 @@ class Workspace(NamedTuple):
     stack_subsets: np.ndarray
     group_weights: np.ndarray
     groups: np.ndarray
-    lane_counts: np.ndarray
+    tallies: Tallies
     class_weights: np.ndarray  # zero between leaves
 
 
@@ -105,33 +110,66 @@ class Output(NamedTuple):
 
 
 @inline
-def _gather_columns(bins: np.ndarray, plan: Plan, forest: int, work: Workspace) -> int:
-    """Copy the forest's columns side by side, unless they are there already; count them."""
-    columns = plan.columns[forest]
-    n_columns, changed = 0, False
+def _list_runs(columns: np.ndarray, runs: np.ndarray) -> int:
+    """Cut a list of columns into runs that count up or down by one, of a vector at most."""
+    n_runs = place = 0
+    while place < len(columns):
+        step = -1 if place + 1 < len(columns) and columns[place + 1] < columns[place] else 1
+        end, most = place + 1, min(place + LANES, len(columns))
+        while end < most and columns[end] == columns[end - 1] + step:
+            end += 1
+        runs[n_runs, 0], runs[n_runs, 1], runs[n_runs, 2] = place, columns[place], step
+        n_runs, place = n_runs + 1, end
+    return n_runs
+
+
+@inline
+def _gather(bins: np.ndarray, plan: Plan, forest: int, work: Workspace) -> None:
+    """List the forest's rows and copy their columns side by side, unless they are there already."""
+    columns, weights = plan.columns[forest], plan.weights[plan.weights_of[forest]]
+    n_columns, changed = 0, work.held[_WEIGHTS] != plan.weights_of[forest]
     for place in range(len(columns)):
         n_columns += columns[place] >= 0
         changed |= columns[place] != work.columns[place]
         work.columns[place] = columns[place]
         work.unordered[place] = columns[place] >= 0 and plan.unordered[columns[place]]
-    if changed:
-        for row in range(len(bins)):
-            for place in range(len(columns)):
-                work.bins[row, place] = bins[row, columns[place]] if place < n_columns else 0
-    return n_columns
+    if not changed:
+        return
+    n_rows = np.uint64(0)
+    for row in range(len(weights)):
+        work.rows[n_rows] = row
+        n_rows += np.uint64(weights[row] > 0)
+    work.held[_WEIGHTS], work.held[_ROWS] = plan.weights_of[forest], n_rows
+    work.held[_COLUMNS] = n_columns
+    runs = work.runs[: _list_runs(columns[:n_columns], work.runs)]
+    # What a vector writes past its run is written over by the next run, the zeros, or the next row.
+    for row in work.rows[:n_rows]:
+        source, target = np.int64(row) * bins.shape[1], np.int64(row) * work.bins.shape[1]
+        if source < LANES or source + bins.shape[1] + LANES > bins.size:
+            for place in range(n_columns):
+                work.bins[row, place] = bins[row, columns[place]]
+        else:
+            for run in range(len(runs)):
+                place, start = target + runs[run, 0], source + runs[run, 1]
+                if runs[run, 2] > 0:
+                    store(work.bins, place, load(bins, start))
+                else:
+                    store(work.bins, place, reverse(load(bins, start - (LANES - 1))))
+        store(work.bins, target + n_columns, zeros(np.uint8))
 
 
 @inline
 def _draw_bag(plan: Plan, forest: int, tree_key: int, work: Workspace) -> int:
     weights, targets = plan.weights[plan.weights_of[forest]], plan.targets[plan.target_of[forest]]
     bag_key, cuts = derive(tree_key, BAG_STREAM), plan.bags[forest]
-    for row in range(len(weights)):
-        work.spare_items[row] = weights[row] * times_drawn(bag_key, row, cuts)
-    size = 0
-    for row in range(len(weights)):
-        work.items[size] = work.spare_items[row] << 32 | row
-        work.targets[size] = targets[row]
-        size += work.spare_items[row] > 0
+    rows, size = work.rows[: work.held[_ROWS]], 0
+    for i in range(len(rows)):
+        work.spare_items[i] = times_drawn(bag_key, np.int64(rows[i]), cuts)
+    for i in range(len(rows)):
+        row, times = rows[i], work.spare_items[i]
+        work.items[np.uint64(size)] = weights[row] * times << 32 | np.int64(row)
+        work.targets[np.uint64(size)] = targets[row]
+        size += times > 0
     if plan.n_classes[forest]:
         class_key, hashed = derive(tree_key, CLASS_STREAM), plan.n_classes[forest] > SPLIT_CLASSES
         for i in range(size):
@@ -229,7 +267,6 @@ def _grow_tree(
     plan: Plan,
     forest: int,
     tree: int,
-    n_columns: int,
     work: Workspace,
     histogram: Histogram,
     out: Output,
@@ -238,6 +275,7 @@ def _grow_tree(
     tree_key = derive(np.int64(plan.seeds[forest]), tree)
     min_leaf, max_features = np.int64(plan.min_leaf[forest]), np.int64(plan.max_features[forest])
     min_split = max(plan.min_split[forest], 2 * min_leaf)
+    n_columns = work.held[_COLUMNS]
     ticket_limit = max_features * 65536 // max(n_columns, 1)
     stack, nodes, subsets = work.stack, out.nodes[out.used[1] :], out.subsets[out.used[1] :]
     nodes[0, COLUMN], nodes[0, RULE] = 0, ALWAYS_LEFT
@@ -254,7 +292,12 @@ def _grow_tree(
         if varies and depth < plan.max_depth and node.weight >= min_split:
             if plan.random:
                 place, rule = split_random(
-                    node, work.bins, work.unordered, ticket_limit, min_leaf, work.lane_counts
+                    node,
+                    work.bins,
+                    work.unordered[:n_columns],
+                    ticket_limit,
+                    min_leaf,
+                    work.tallies,
                 )
             else:
                 place, rule = split_best(
@@ -305,14 +348,13 @@ def grow_trees(
     out: Output,
 ) -> None:
     """Grow the batch's trees from `first` up to `last`, or until the next one might not fit."""
-    n_columns = 0
     for tree in range(first, last):
         if max(out.used[1], out.used[2]) + max(len(bins), 1) > len(out.nodes):
             break
         forest, number = divmod(tree, plan.n_trees)
         if tree == first or number == 0:
-            n_columns = _gather_columns(bins, plan, forest, work)
-        n_leaves = _grow_tree(plan, forest, number, n_columns, work, histogram, out)
+            _gather(bins, plan, forest, work)
+        n_leaves = _grow_tree(plan, forest, number, work, histogram, out)
         out.n_leaves[out.used[0]] = n_leaves
         out.used[0] += 1
         out.used[1] += n_leaves
