@@ -1,8 +1,10 @@
 """Rubin's rules: one estimate, with its uncertainty, from the analyses of m completed tables."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,9 +14,16 @@ from scipy import stats
 from gpuimpute.errors import InputError
 from gpuimpute.parameters import checking_options
 from gpuimpute.tags import stored
+from gpuimpute.uncertainty.fitted import read_models
 
-# Keeps the degrees of freedom finite when all m estimates agree. R's mice uses the same floor.
-_LEAST_SHARE_BETWEEN = 1e-4
+
+class JointTest(NamedTuple):
+    """The test that several terms are all 0: an F `statistic` on `df`, and its `p_value`."""
+
+    statistic: float
+    p_value: float
+    df: tuple[int, float]
+    terms: tuple[Hashable, ...]
 
 
 @stored("pooled")
@@ -29,8 +38,12 @@ class Pooled:
     df : Barnard-Rubin degrees of freedom.
     fmi : the fraction of missing information.
     interval : (low, high), from Student's t with `df` degrees of freedom.
+    p_value : two-sided, against a true value of 0.
     confidence : the level of `interval`.
-    names : the quantities' labels, when the estimates came as pandas Series.
+    names : the quantities' labels, when they came from models or pandas Series.
+    estimates : ndarray of shape (m, k), each table's own.
+    within : ndarray of shape (k, k), their mean covariance; None if only variances were given.
+    df_complete : the degrees of freedom with no gaps; None for a large sample.
     """
 
     estimate: Any
@@ -40,16 +53,72 @@ class Pooled:
     interval: tuple[Any, Any]
     confidence: float
     names: tuple[Any, ...] | None = None
+    estimates: np.ndarray | None = field(default=None, compare=False)
+    within: np.ndarray | None = field(default=None, compare=False)
+    df_complete: float | None = None
 
-    def to_frame(self) -> pd.DataFrame:
-        """Return a table with a row for each quantity."""
-        low, high = self.interval
-        columns = {"estimate": self.estimate, "stderr": self.stderr, "low": low, "high": high}
-        columns |= {"df": self.df, "fmi": self.fmi}
+    @property
+    def p_value(self) -> Any:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            ratio = np.abs(np.divide(self.estimate, self.stderr))
+        found = np.where(np.greater(self.df, 0), 2 * stats.t.sf(ratio, self.df), 1.0)
+        return found if found.ndim else float(found)
+
+    def to_frame(self, *, exponentiate: bool = False) -> pd.DataFrame:
+        """Return a table with a row for each quantity.
+
+        Parameters
+        ----------
+        exponentiate : bool, default False
+            Give `estimate`, `low` and `high` as odds, hazard or rate ratios. `stderr` stays that
+            of the logarithm.
+        """
+        with np.errstate(over="ignore"):
+            estimate, low, high = (
+                np.exp(value) if exponentiate else value
+                for value in (self.estimate, *self.interval)
+            )
+        columns = {"estimate": estimate, "stderr": self.stderr, "low": low, "high": high}
+        columns |= {"df": self.df, "fmi": self.fmi, "p_value": self.p_value}
         return pd.DataFrame(
             {name: np.atleast_1d(values) for name, values in columns.items()},
-            index=None if self.names is None else list(self.names),
+            index=None if self.names is None else pd.Index(list(self.names)),
         )
+
+    def test(self, terms: Hashable | Iterable[Hashable]) -> JointTest:
+        """Test that several terms are all 0, by the pooled Wald test D1.
+
+        With their mean estimates q, and covariances U within and B between the m tables,
+        F = q' U^-1 q / (k (1 + r)), where r = (1 + 1/m) trace(B U^-1) / k.
+
+        Parameters
+        ----------
+        terms : label or list of labels
+            Rows of `to_frame()`. A factor's name, such as "stage", stands for all its levels.
+
+        Returns
+        -------
+        JointTest
+            With `statistic`, `p_value`, `df` and `terms`.
+        """
+        if self.within is None or self.estimates is None:
+            raise InputError(
+                "a joint test needs covariances; pool fitted models, or pass a covariance matrix "
+                "from each table as variances"
+            )
+        names = self.names or tuple(range(len(self.within)))
+        chosen = _find_terms(terms, names)
+        m, k = len(self.estimates), len(chosen)
+        estimates, within = self.estimates[:, chosen], self.within[np.ix_(chosen, chosen)]
+        scale = np.sqrt(np.diag(within))
+        if not scale.all() or np.linalg.matrix_rank(within / np.outer(scale, scale)) < k:
+            raise InputError(f"the terms {terms!r} are collinear; leave one out of the model")
+        mean, between = estimates.mean(axis=0), np.atleast_2d(np.cov(estimates.T))
+        increase = (1 + 1 / m) * np.trace(np.linalg.solve(within, between)) / k
+        statistic = float(mean @ np.linalg.solve(within, mean) / (k * (1 + increase)))
+        df = _joint_df(k, m, increase, self.df_complete)
+        tail = stats.f.sf(statistic, k, df) if df < np.inf else stats.chi2.sf(k * statistic, k)
+        return JointTest(statistic, float(tail), (k, df), tuple(names[at] for at in chosen))
 
     def __repr__(self) -> str:
         table = self.to_frame().to_string(float_format="{:.4g}".format)
@@ -58,8 +127,8 @@ class Pooled:
 
 @checking_options
 def pool(
-    estimates: ArrayLike,
-    variances: ArrayLike,
+    estimates: ArrayLike | Iterable[Any],
+    variances: ArrayLike | None = None,
     df_complete: float | None = None,
     *,
     confidence: float = 0.95,
@@ -68,47 +137,117 @@ def pool(
 
     Parameters
     ----------
-    estimates : array-like of shape (m,) or (m, k)
-        One estimate, or one vector of k, from each table. Series are matched by label.
-    variances : array-like of shape (m,), (m, k) or (m, k, k)
-        The squared standard errors. Of covariance matrices, the diagonals are used.
+    estimates : list of fitted models, or array-like of shape (m,) or (m, k)
+        A statsmodels or lifelines model fitted to each table. Otherwise one estimate, or one
+        vector of k, from each table. Series are matched by label.
+    variances : array-like of shape (m,), (m, k) or (m, k, k), optional
+        The squared standard errors, or covariance matrices. Models bring their own.
     df_complete : float, optional
         The degrees of freedom that the analysis would have with no gaps: rows minus
-        parameters. None assumes a large sample.
+        parameters. By default the models' own; for plain estimates, a large sample is assumed.
     confidence : float, default 0.95
         The level of the interval.
 
     Returns
     -------
     Pooled
+        With `to_frame()` for a table of the terms, and `test(terms)` for a joint test.
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> pooled = gi.pool([0.52, 0.47, 0.61], [0.041, 0.038, 0.052], df_complete=98)
+    >>> pooled.to_frame(exponentiate=True)[["estimate", "low", "high", "p_value"]].round(3)
+       estimate    low   high  p_value
+    0     1.705  1.085  2.677    0.022
     """
+    if variances is None:
+        if not isinstance(estimates, Iterable):
+            raise InputError("pass a list with the same model fitted to each completed table")
+        models = read_models(list(estimates))
+        estimates, variances = [one.estimates for one in models], [one.covariance for one in models]
+        if df_complete is None and models:
+            df_complete = models[0].df  # as mice does; the tables' numbers of events can differ
     names = _labels(estimates)
     values = _as_numbers(estimates, names, "estimates")
-    spreads = _as_numbers(variances, names, "variances")
+    spreads, within = _as_numbers(variances, names, "variances"), None
     if values.ndim == 2 and spreads.shape == (*values.shape, values.shape[1]):
-        spreads = np.diagonal(spreads, axis1=1, axis2=2)
+        spreads, within = np.diagonal(spreads, axis1=1, axis2=2), spreads.mean(axis=0)
     _check(values, spreads, df_complete, confidence)
+    df_complete = None if df_complete == np.inf else df_complete
 
     m = len(values)
     estimate = values.mean(axis=0)
     between = (1 + 1 / m) * values.var(axis=0, ddof=1)
     total = spreads.mean(axis=0) + between
     share = np.divide(between, total, out=np.zeros_like(total), where=total > 0)
-    floored = np.maximum(share, _LEAST_SHARE_BETWEEN)
-    df = (m - 1) / floored**2
-    if df_complete is not None and np.isfinite(df_complete):
-        df_observed = (df_complete + 1) / (df_complete + 3) * df_complete * (1 - floored)
-        df = df * df_observed / (df + df_observed)
+    with np.errstate(divide="ignore"):
+        # Barnard and Rubin: the harmonic sum of what the m tables allow, and what the rows do.
+        by_rows = np.inf if df_complete is None else _adjusted(df_complete) * (1 - share)
+        df = 1 / (share**2 / (m - 1) + 1 / by_rows)
     fmi = share + (1 - share) * 2 / (df + 3)
     stderr = np.sqrt(total)
     # No variance within the tables leaves no degrees of freedom, and so no bound.
     margin = np.where(df > 0, stats.t.ppf((1 + confidence) / 2, df), np.inf) * stderr
 
     plain: Any = float if values.ndim == 1 else np.asarray
-    interval = (plain(estimate - margin), plain(estimate + margin))
     return Pooled(
-        plain(estimate), plain(stderr), plain(df), plain(fmi), interval, confidence, names
+        estimate=plain(estimate),
+        stderr=plain(stderr),
+        df=plain(df),
+        fmi=plain(fmi),
+        interval=(plain(estimate - margin), plain(estimate + margin)),
+        confidence=confidence,
+        names=names,
+        estimates=values.reshape(m, -1),
+        within=within,
+        df_complete=df_complete,
     )
+
+
+def _adjusted(df_complete: float) -> float:
+    return (df_complete + 1) / (df_complete + 3) * df_complete
+
+
+def _joint_df(k: int, m: int, increase: np.float64, df_complete: float | None) -> float:
+    """D1's second degrees of freedom: Reiter's (2007) where they exist, else Li's (1991)."""
+    t = k * (m - 1)
+    limit = np.inf if df_complete is None else _adjusted(df_complete)
+    with np.errstate(divide="ignore"):
+        if df_complete is not None and t >= 4 and increase > 0:
+            a = increase * t / (t - 2)
+            c1, c2 = limit - 2 * (1 + a), limit - 4 * (1 + a)
+            if c2 > 0:
+                terms = c1 / ((1 + a) ** 2 * c2) + (8 * c1 / c2**2 + 4 / c2) / (1 + a)
+                terms += 4 / (c1 * c2) + 16 * c1 / c2**3 + 8 / c2**2
+                return float(4 + 1 / (1 / c2 + a**2 * terms / (t - 4)))
+        if t > 4:
+            large = 4 + (t - 4) * (1 + (1 - 2 / t) / increase) ** 2
+        else:
+            large = t * (1 + 1 / k) * (1 + 1 / increase) ** 2 / 2
+    return float(min(large, limit / (1 + increase)))
+
+
+def _find_terms(terms: Any, names: tuple[Hashable, ...]) -> list[int]:
+    single = isinstance(terms, str) or not isinstance(terms, Iterable)
+    chosen: list[int] = []
+    for term in [terms] if single or (isinstance(terms, tuple) and terms in names) else terms:
+        found = [at for at, name in enumerate(names) if name == term]
+        found = found or [at for at, name in enumerate(names) if _is_level(name, term)]
+        if not found:
+            raise InputError(f"there is no term {term!r}; the terms are {list(names)}")
+        chosen += found
+    if not chosen:
+        raise InputError(f"name the terms to test, from {list(names)}")
+    return list(dict.fromkeys(chosen))
+
+
+def _is_level(name: Hashable, factor: Hashable) -> bool:
+    """Formulas name a factor's terms `stage[T.2]` or `C(stage)[T.2]`, and interactions `a:b`."""
+    if isinstance(name, tuple):  # (outcome, term), in a model with several equations
+        return name[-1] == factor or _is_level(name[-1], factor)
+    word = re.escape(str(factor))
+    return bool(re.fullmatch(rf"({word}|C\({word}(,[^:]*)?\))\[((?!\]:).)*\]", str(name)))
 
 
 def _labels(estimates: Any) -> tuple[Any, ...] | None:

@@ -1,8 +1,10 @@
-"""Rubin's rules against values recorded from `pool.scalar` of R's mice 3.15.0."""
+"""Rubin's rules and D1 against values recorded from R's mice 3.19.0."""
 
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
 
 import gpuimpute as gi
 
@@ -21,14 +23,13 @@ RECORDED = [
      (-280.375, 51.875301203944829, 0.71845743017571151, 0.99768159945607149,
       -2009.9533962200992, 1449.2033962200992)),
     (([3, 3, 3], [0.5, 0.6, 0.7], 49),
-     (3, 0.7745966692414834, 47.110661979848103, 0.0399116659206038,
-      1.4418091171269614, 4.5581908828730384)),
+     (3, 0.774596669241483, 47.1153846153846, 0.0399079048349962,
+      1.44181323008259, 4.55818676991741)),
     (([3, 3, 3], [0.5, 0.6, 0.7], np.inf),
-     (3, 0.7745966692414834, 200000000, 9.9999998500000026e-09,
-      1.4818184165542412, 4.5181815834457586)),
+     (3, 0.774596669241483, np.inf, 0, 1.48181842574201, 4.51818157425799)),
     (([3, 3.001, 3.002], [0.5, 0.6, 0.7], 49),
-     (3.001, 0.77459752990397102, 47.110661979848103, 0.039913799445493919,
-      1.4428073858047201, 4.5591926141952799)),
+     (3.001, 0.774597529903971, 47.1152799092815, 0.0399101217478426,
+      1.44281140758517, 4.55918859241483)),
 ]  # fmt: skip
 
 
@@ -79,3 +80,118 @@ def test_no_variance_at_all_gives_a_point():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(gi.InputError, match=message):
         gi.pool(*arguments)
+
+
+def completed(k):
+    """A table that R can make too, digit for digit."""
+    i = np.arange(120)
+    x = np.sin(i * 1.7) + np.where(i % 4 == 0, np.cos(i * k), 0)
+    stage = (i + np.where(i % 7 == 0, k, 0)) % 3 + 1
+    y = x + 0.2 * stage + 1.5 * np.sin(i * i)
+    d, time = (y + 2 * np.cos(i * i * 3) > 0.5).astype(int), np.exp(-y / 2 + np.cos(i * i * 5))
+    return pd.DataFrame({"x": x, "stage": stage.astype(str), "y": y, "d": d, "time": time})
+
+
+TABLES = [completed(k) for k in range(1, 6)]
+
+
+def lifelines_cox(table):
+    fitter = pytest.importorskip("lifelines").CoxPHFitter()
+    exact = {"precision": 1e-13, "r_precision": 1e-16, "step_size": 1.0}
+    return fitter.fit(table, "time", "d", formula="stage + x", fit_options=exact)
+
+
+# The p-values of stage 2, stage 3 and x from `summary(pool())`; then F, df and p from `D1`.
+COX = ([0.971054526396914, 0.969298200419179, 3.84566328445259e-05],
+       [0.000965080081954271, 38.7390241205257, 0.999035409476477])  # fmt: skip
+MODELS = {
+    "lm": (lambda t: smf.ols("y ~ stage + x", t).fit(),
+           [0.244406128852106, 0.165754956349781, 3.94544610228836e-10],
+           [1.1227184718702, 102.270583995872, 0.329370888542995]),
+    "glm": (lambda t: smf.logit("d ~ C(stage) + x", t).fit(disp=0),
+            [0.65189894787392, 0.70087534125958, 0.00220600977738639],
+            [0.364786514479669, 57.213159385952, 0.695948058303271]),
+    "coxph": (lambda t: smf.phreg("time ~ stage + x", t, status=t["d"]).fit(), *COX),
+    "lifelines": (lifelines_cox, *COX),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_p_values_and_the_joint_test_of_models_agree_with_mice(model):
+    fit, p_values, joint = MODELS[model]
+    close = 1e-6 if model == "lifelines" else 1e-8  # its own fits stop that far from R's
+    pooled = gi.pool([fit(table) for table in TABLES])
+    assert pooled.to_frame()["p_value"].iloc[-3:].tolist() == pytest.approx(p_values, rel=close)
+    test = pooled.test("stage")
+    assert (test.statistic, test.df[1], test.p_value) == pytest.approx(joint, rel=close)
+    assert test == pooled.test(list(pooled.names[-3:-1]))
+
+
+@pytest.mark.parametrize(
+    ("m", "df_complete", "expected"),
+    [
+        (3, np.inf, (1.14834701578261, 765.242688497498, 0.317706521504011)),
+        (3, None, (1.14834701578261, 4, 0.403547630325664)),
+        (5, np.inf, (1.1227184718702, 1071.75301314805, 0.325776405869913)),
+    ],
+)
+def test_each_formula_for_the_joint_degrees_of_freedom(m, df_complete, expected):
+    fits = (smf.ols("y ~ stage + x", table).fit() for table in TABLES[:m])
+    test = gi.pool(fits, df_complete=df_complete).test("stage")
+    assert (test.statistic, test.df[1], test.p_value) == pytest.approx(expected, rel=1e-8)
+
+
+@pytest.mark.parametrize("df_complete", [None, 1, 3, 8, 100])
+@pytest.mark.parametrize("m", [2, 3, 10])
+@pytest.mark.parametrize("spread", [0, 0.1, 10])
+def test_a_joint_test_exists_however_few_the_tables_or_rows(m, df_complete, spread):
+    estimates = 1 + spread * np.random.default_rng(0).normal(size=(m, 2))
+    test = gi.pool(estimates, [np.eye(2)] * m, df_complete).test([0, 1])
+    assert 0 < test.p_value < 1 and 0 < test.df[1] <= max(df_complete or np.inf, 4)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda t: sm.OLS(t["y"].to_numpy(), t[["x", "d"]].to_numpy()).fit(),
+        lambda t: smf.ols("y ~ x", t).fit(cov_type="cluster", cov_kwds={"groups": t.index // 6}),
+        lambda t: smf.glm("d ~ x", t, family=sm.families.Poisson()).fit(),
+        lambda t: smf.gee("y ~ x", t.index // 6, t).fit(),
+        lambda t: smf.mnlogit("s ~ x + y", t.assign(s=t["stage"].astype(int))).fit(disp=0),
+        lambda t: smf.mixedlm("w ~ x", t.assign(w=t.y + t.index // 20), groups=t.index // 20).fit(),
+    ],
+)
+def test_copies_of_one_fit_pool_to_its_own_table(fit):
+    one = fit(TABLES[0])
+    pooled = gi.pool([one, fit(TABLES[0])])
+    k = len(pooled.estimate)
+    assert k == np.size(getattr(one, "fe_params", one.params))
+    np.testing.assert_allclose(pooled.estimate, np.ravel(one.params, "F")[:k])
+    np.testing.assert_allclose(pooled.stderr, np.ravel(one.bse, "F")[:k])
+    assert pooled.df_complete == (19 if getattr(one, "cov_type", "") == "cluster" else one.df_resid)
+
+
+def test_ratios_are_the_exponentials_and_interactions_are_no_levels():
+    pooled = gi.pool([smf.logit("d ~ x * stage", table).fit(disp=0) for table in TABLES])
+    logs, ratios = pooled.to_frame(), pooled.to_frame(exponentiate=True)
+    ends = ["estimate", "low", "high"]
+    pd.testing.assert_frame_equal(ratios, logs.assign(**np.exp(logs[ends])))
+    assert pooled.test("stage").terms == ("stage[T.2]", "stage[T.3]")
+
+
+def test_mistakes_with_models_are_named():
+    fits = [smf.ols("y ~ stage + x", table).fit() for table in TABLES]
+    pooled = gi.pool(fits)
+    for call, message in [
+        (lambda: gi.pool([fits[0]] * 3), "more than once"),
+        (lambda: gi.pool([fit.model for fit in fits]), "OLS is not a fitted"),
+        (lambda: gi.pool([1.0, 2.0]), r"pool\(estimates, variances\)"),
+        (lambda: gi.pool(fits[0]), "pass a list"),
+        (lambda: gi.pool([fits[0], smf.ols("y ~ x", TABLES[1]).fit()]), "same model"),
+        (lambda: pooled.test(["grade"]), "no term 'grade'.*stage"),
+        (lambda: pooled.test([]), "name the terms"),
+        (lambda: gi.pool([[1, 2], [2, 3]], np.ones((2, 2))).test([0, 1]), "needs covariances"),
+        (lambda: gi.pool([[1, 2], [2, 3]], np.ones((2, 2, 2))).test([0, 1]), "collinear"),
+    ]:
+        with pytest.raises(gi.InputError, match=message):
+            call()
