@@ -233,6 +233,36 @@ def reverse(typing: Context, lanes: Lanes) -> _Typed:
 
 
 @intrinsic
+def transpose(
+    typing: Context, tile: types.Array, out: types.Array, start: Any, step: Any
+) -> _Typed:
+    """Write the columns of a (16, 16) `tile` at flat positions `start`, `start + step` and on."""
+
+    def emit(context: BaseContext, builder: _Builder, call: Signature, values: _Values) -> _Value:
+        (source, target, first, stride), half = values, LANES // 2
+        places = [first.type(place) for place in range(LANES)]
+        addresses = (_vector_address(context, builder, tile, (source, at)) for at in places)
+        vectors = [builder.load(address, align=1) for address in addresses]
+        zips = [
+            ir.Constant(
+                ir.VectorType(_INDEX, LANES), [k + i // 2 + i % 2 * LANES for i in range(LANES)]
+            )
+            for k in (0, half)
+        ]
+        for _ in range(4):  # each moves one bit of a number's row into its column
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [builder.shuffle_vector(*pair, mask) for pair in pairs for mask in zips]
+        for place, vector in zip(places, vectors, strict=True):
+            at = builder.add(first, builder.mul(stride, place))
+            builder.store(
+                vector, _address(context, builder, out, (target, at), vector.type), align=1
+            )
+        return context.get_dummy_value()
+
+    return types.void(tile, out, types.intp, types.intp), emit
+
+
+@intrinsic
 def zeros(typing: Context, dtype: types.NumberClass) -> _Typed:
     lanes = Lanes(dtype.instance_type)
     return lanes(dtype), lambda context, *_: ir.Constant(context.get_value_type(lanes), None)

@@ -7,12 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuimpute.backend.cpu.compiler import inline, kernel
+from gpuimpute.backend.cpu.lanes import LANES, LINE, load, load_line, store, transpose, where
 from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.cpu.trees import BAG_STREAM, derive, goes_left, in_subset
-from gpuimpute.backend.types import COLUMN, LEFT, RULE, SUBSET_RULE, Batch, Forest
+from gpuimpute.backend.types import COLUMN, LEFT, RIGHT, RULE, SUBSET_RULE, Batch, Forest
 
 BLOCK = 2048  # rows that descend together; their state stays in the first-level cache
 _DESCENT_NS = 25  # the rough time of one row in one tree
+_GROUP_SLOTS = 2**15  # of trees that take each block in turn; they stay in the second-level cache
+_SWEPT_COLUMNS = 256  # wider rows cost more to transpose than a sweep saves
+_BRANCHES = 256  # that a byte tells apart
 
 
 class Trees(NamedTuple):
@@ -29,6 +33,28 @@ class Trees(NamedTuple):
     bags: np.ndarray
     weights: np.ndarray
     weights_of: np.ndarray
+
+
+class Descent(NamedTuple):
+    """One thread's scratch space for a block of rows."""
+
+    tile: np.ndarray
+    columns: np.ndarray  # the block's bins, transposed; no rows if they are too wide
+    branches: np.ndarray  # of each row after a sweep
+    links: np.ndarray  # where each branch leads
+    queue: np.ndarray  # a branch, and the range of leaves under it
+    active: np.ndarray  # link << 32 | place in the block, for the rows that are not at a leaf
+
+
+def _make_descent(n_columns: int) -> Descent:
+    return Descent(
+        np.zeros((LANES, LANES), np.uint8),
+        np.empty((n_columns + LANES if n_columns <= _SWEPT_COLUMNS else 0, BLOCK + LINE), np.uint8),
+        np.empty(BLOCK, np.uint8),
+        np.empty(_BRANCHES, np.int64),
+        np.empty((2 * _BRANCHES, 3), np.int64),
+        np.empty(BLOCK, np.int64),
+    )
 
 
 def make_trees(forest: Forest, batch: Batch | None) -> Trees:
@@ -65,7 +91,7 @@ def apply(
         bins,
         np.arange(len(bins), dtype=np.int32),
         leaves,
-        scratch=lambda: (np.empty(BLOCK, np.int64),),
+        scratch=lambda: (_make_descent(bins.shape[1]),),
     )
     return leaves
 
@@ -90,7 +116,7 @@ def predict(
         row_offsets,
         result,
         answers,
-        scratch=lambda: (np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int32)),
+        scratch=lambda: (_make_descent(bins.shape[1]), np.empty(BLOCK, np.int32)),
     )
     result /= np.where(answers > 0, answers, np.nan)[:, None]
     return result
@@ -117,32 +143,78 @@ def bin_rows(
 
 
 @inline
-def _descend(
-    trees: Trees,
-    tree: int,
-    bins: np.ndarray,
-    rows: np.ndarray,
-    active: np.ndarray,
-    leaves: np.ndarray,
-) -> None:
-    """Write the leaf of each of `rows`, or -1 where the tree drew the row.
+def _transpose(bins: np.ndarray, rows: np.ndarray, own: Descent) -> None:
+    width, step = bins.shape[1], own.columns.shape[1]
+    for at in range(0, len(rows) if len(own.columns) else 0, LANES):
+        for first in range(0, width, LANES):
+            for i in range(min(LANES, len(rows) - at)):
+                row = np.int64(rows[np.uint64(at + i)])
+                if row * width + first + LANES <= bins.size:
+                    store(own.tile, i * LANES, load(bins, row * width + first))
+                else:
+                    for column in range(first, width):
+                        own.tile[i, column - first] = bins[row, column]
+            transpose(own.tile, own.columns, first * step + at, step)
 
-    All rows take one step at a time. Their loads overlap and nothing branches on the data, which
-    is several times as fast as following one row down.
+
+@inline
+def _sweep(nodes: np.ndarray, n_rows: int, own: Descent) -> None:
+    """Take a block through the top of a tree, testing each node on a line of rows at once.
+
+    Most of those rows are elsewhere in the tree, yet it is the faster way while a few are here.
     """
-    nodes, subsets = trees.nodes[trees.offsets[tree] :], trees.subsets[trees.offsets[tree] :]
-    n_active = np.uint64(0)
+    branches, links, queue = own.branches, own.links, own.queue
+    for i in range(n_rows):
+        branches[i] = 0
+    links[0], queue[0, 0], queue[0, 1], queue[0, 2] = nodes[0, LEFT], 0, 0, len(nodes)
+    # A node's share of the leaves stands for its share of the rows.
+    few_leaves = len(nodes) * (3 + n_rows // 256) // n_rows
+    head, n_branches = 0, 1
+    while len(own.columns) and head < 2 * n_branches - 1 and n_branches < _BRANCHES:
+        branch, low, high = queue[head, 0], queue[head, 1], queue[head, 2]
+        head, slot = head + 1, links[branch]
+        if slot < 0 or high - low <= few_leaves or nodes[slot, RULE] == SUBSET_RULE:
+            continue
+        column, rule = own.columns[nodes[slot, COLUMN]], nodes[slot, RULE]
+        for at in range(0, n_rows, LINE):
+            values, found = load_line(column, at), load_line(branches, at)
+            if rule >> 8 != 1:
+                values = values * (rule >> 8) + (rule >> 16)
+            store(branches, at, where((found == branch) & (values > rule), n_branches, found))
+        links[branch], links[n_branches] = nodes[slot, LEFT], nodes[slot, RIGHT]
+        left, right = queue[2 * n_branches - 1], queue[2 * n_branches]
+        left[0], left[1], left[2] = branch, low, slot
+        right[0], right[1], right[2] = n_branches, slot, high
+        n_branches += 1
+
+
+@inline
+def _descend(
+    trees: Trees, tree: int, bins: np.ndarray, rows: np.ndarray, own: Descent, leaves: np.ndarray
+) -> None:
+    """Write the leaf of each of the transposed `rows`, or -1 where the tree drew the row.
+
+    After the sweep, all rows take one step at a time. Their loads overlap and nothing branches on
+    the data, which is several times as fast as following one row down.
+    """
+    first, last = trees.offsets[tree], trees.offsets[tree + 1]
+    nodes, subsets, active = trees.nodes[first:last], trees.subsets[first:last], own.active
+    _sweep(nodes, len(rows), own)
+    for i in range(len(rows)):
+        leaves[i] = ~own.links[own.branches[i]]
     if len(trees.seeds):
         forest, number = divmod(tree, trees.n_trees)
         bag_key = derive(derive(np.int64(trees.seeds[forest]), number), BAG_STREAM)
         weights, cut = trees.weights[trees.weights_of[forest]], trees.bags[forest, 0]
         for i in range(len(rows)):
-            leaves[i], active[n_active] = -1, i
-            n_active += np.uint64((weights[rows[i]] == 0) | (derive(bag_key, rows[i]) < cut))
-    else:
-        for i in range(len(rows)):
-            active[i] = i
-        n_active = np.uint64(len(rows))
+            drawn = (weights[np.uint32(rows[i])] != 0) & (derive(bag_key, rows[i]) >= cut)
+            leaves[i] |= -np.int32(drawn)
+    n_active, lowest = np.uint64(0), np.int32(0)
+    for i in range(len(rows)):
+        lowest = min(lowest, leaves[i])
+    for i in range(len(rows) * (lowest < -1)):
+        active[n_active] = ~np.int64(leaves[i]) << 32 | i
+        n_active += np.uint64(leaves[i] < -1)
     while n_active:
         n_still = np.uint64(0)
         for j in range(n_active):
@@ -159,6 +231,34 @@ def _descend(
         n_active = n_still
 
 
+@inline
+def _end_of_group(trees: Trees, first: int, last: int) -> int:
+    end = first + 1
+    while end < last and trees.offsets[end + 1] - trees.offsets[first] <= _GROUP_SLOTS:
+        end += 1
+    return end
+
+
+@inline
+def _add_leaves(
+    trees: Trees, tree: int, leaves: np.ndarray, sums: np.ndarray, counts: np.ndarray
+) -> None:
+    if len(trees.entry_offsets) == 0:
+        means = trees.values[trees.offsets[tree] :]
+        for i in range(len(leaves) * (means[0] == means[0])):
+            answered = leaves[i] >= 0
+            sums[i, 0] += means[np.uint32(max(leaves[i], 0))] * np.float32(answered)
+            counts[i] += answered
+        return
+    entry_offsets = trees.entry_offsets[trees.offsets[tree] :]
+    for i in range(len(leaves)):
+        if leaves[i] >= 0:
+            low, high = entry_offsets[leaves[i]], entry_offsets[leaves[i] + 1]
+            for entry in range(low, high):
+                sums[i, trees.labels[entry]] += trees.values[entry]
+            counts[i] += high > low
+
+
 @kernel
 def apply_trees(
     first: int,
@@ -167,12 +267,17 @@ def apply_trees(
     bins: np.ndarray,
     rows: np.ndarray,
     result: np.ndarray,
-    active: np.ndarray,
+    own: Descent,
 ) -> None:
     """Find the leaves of all rows in the trees from `first` up to `last`."""
-    for tree in range(first, last):
+    while first < last:
+        end = _end_of_group(trees, first, last)
         for start in range(0, len(rows), BLOCK):
-            _descend(trees, tree, bins, rows[start : start + BLOCK], active, result[tree][start:])
+            block = rows[start : start + BLOCK]
+            _transpose(bins, block, own)
+            for tree in range(first, end):
+                _descend(trees, tree, bins, block, own, result[tree][start:])
+        first = end
 
 
 @kernel
@@ -185,29 +290,19 @@ def predict_queries(
     row_offsets: np.ndarray,
     result: np.ndarray,
     answers: np.ndarray,
-    active: np.ndarray,
+    own: Descent,
     leaves: np.ndarray,
 ) -> None:
     """Add the leaves of the queries from `first` up to `last` to `result`; count the `answers`."""
     for forest in range(len(row_offsets) - 1):
         begin, end = max(first, row_offsets[forest]), min(last, row_offsets[forest + 1])
-        for tree in range(forest * trees.n_trees, (forest + 1) * trees.n_trees * (begin < end)):
-            offset = trees.offsets[tree]
+        group, last_tree = forest * trees.n_trees, (forest + 1) * trees.n_trees
+        while begin < end and group < last_tree:
+            next_group = _end_of_group(trees, group, last_tree)
             for start in range(begin, end, BLOCK):
                 block = rows[start : min(start + BLOCK, end)]
-                sums, counts = result[start:], answers[start:]
-                _descend(trees, tree, bins, block, active, leaves)
-                if len(trees.entry_offsets) == 0:
-                    means = trees.values[offset:]
-                    for i in range(len(block) * (means[0] == means[0])):
-                        answered = leaves[i] >= 0
-                        sums[i, 0] += means[np.uint32(max(leaves[i], 0))] * np.float32(answered)
-                        counts[i] += answered
-                    continue
-                entry_offsets = trees.entry_offsets[offset:]
-                for i in range(len(block)):
-                    if leaves[i] >= 0:
-                        low, high = entry_offsets[leaves[i]], entry_offsets[leaves[i] + 1]
-                        for entry in range(low, high):
-                            sums[i, trees.labels[entry]] += trees.values[entry]
-                        counts[i] += high > low
+                _transpose(bins, block, own)
+                for tree in range(group, next_group):
+                    _descend(trees, tree, bins, block, own, leaves)
+                    _add_leaves(trees, tree, leaves[: len(block)], result[start:], answers[start:])
+            group = next_group
