@@ -54,6 +54,23 @@ def test_leaves_hold_the_weighted_rows_that_reach_them(splitter, n_classes):
     np.testing.assert_allclose(predict(forest, bins, n_classes), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("splitter", ["best", "random"])
+@pytest.mark.parametrize(("n_columns", "max_depth"), [(1, None), (16, 5), (35, None), (300, 9)])
+def test_rows_reach_their_leaves_however_many_go_together(splitter, n_columns, max_depth):
+    rng = np.random.default_rng(0)
+    bins = rng.integers(256, size=(4200, n_columns), dtype=np.uint8)
+    settings = {"n_levels": np.arange(n_columns) % 4 // 3 * 256, "max_depth": max_depth}
+    targets = fixed_point(CPU, rng.random(len(bins)))
+    forest = CPU.grow(bins, batch_for(targets, 0, n_trees=16, splitter=splitter, **settings))
+    leaves, checked = CPU.apply(forest, bins), [0, 1, 63, 64, 2047, 2048, 4198, 4199]
+    for tree, own in enumerate(leaves):
+        assert own[checked].tolist() == [reference.leaf_of(forest, tree, r) for r in bins[checked]]
+    for size in (1, 17, 200):
+        np.testing.assert_array_equal(CPU.apply(forest, bins[-size:]), leaves[:, -size:])
+    means = forest.values[forest.offsets[:-1, None] + leaves].mean(axis=0, dtype=float)
+    np.testing.assert_allclose(predict(forest, bins, 0)[:, 0], means, rtol=1e-12)
+
+
 @pytest.mark.parametrize("criterion", ["squared_error", "gini", "entropy"])
 def test_best_splits_part_the_rows_as_scikit_learn_does(criterion):
     n_classes = 0 if criterion == "squared_error" else 3

@@ -2,7 +2,7 @@
 
 A row's weight in a tree is its weight in the forest times the number of times it is drawn. A node
 is a leaf when its targets are all equal, its depth is `max_depth`, its weight is under `min_split`
-or under twice `min_leaf`, or no column has a valid split. Rows keep their order in each child.
+or under twice `min_leaf`, or no column has a valid split.
 """
 
 from __future__ import annotations
@@ -84,10 +84,8 @@ class Workspace(NamedTuple):
     runs: np.ndarray  # each one's first place in `columns`, its first column, and its step
     bins: np.ndarray  # of those rows and columns, with a line to spare
     unordered: np.ndarray
-    items: np.ndarray
+    items: np.ndarray  # (2, n): of the nodes at even and at odd depths
     targets: np.ndarray
-    spare_items: np.ndarray
-    spare_targets: np.ndarray
     stack: np.ndarray
     stack_subsets: np.ndarray
     group_weights: np.ndarray
@@ -162,20 +160,21 @@ def _gather(bins: np.ndarray, plan: Plan, forest: int, work: Workspace) -> None:
 def _draw_bag(plan: Plan, forest: int, tree_key: int, work: Workspace) -> int:
     weights, targets = plan.weights[plan.weights_of[forest]], plan.targets[plan.target_of[forest]]
     bag_key, cuts = derive(tree_key, BAG_STREAM), plan.bags[forest]
+    items, draws, drawn = work.items[0], work.items[1], work.targets[0]
     rows, size = work.rows[: work.held[_ROWS]], 0
     for i in range(len(rows)):
-        work.spare_items[i] = times_drawn(bag_key, np.int64(rows[i]), cuts)
+        draws[i] = times_drawn(bag_key, np.int64(rows[i]), cuts)
     for i in range(len(rows)):
-        row, times = rows[i], work.spare_items[i]
-        work.items[np.uint64(size)] = weights[row] * times << 32 | np.int64(row)
-        work.targets[np.uint64(size)] = targets[row]
+        row, times = rows[i], draws[i]
+        items[np.uint64(size)] = weights[row] * times << 32 | np.int64(row)
+        drawn[np.uint64(size)] = targets[row]
         size += times > 0
     if plan.n_classes[forest]:
         class_key, hashed = derive(tree_key, CLASS_STREAM), plan.n_classes[forest] > SPLIT_CLASSES
         for i in range(size):
-            label = work.targets[i]
+            label = drawn[i]
             group = derive(class_key, label) & GROUP_MASK if hashed else label
-            work.targets[i] = label << CLASS_SHIFT | group
+            drawn[i] = label << CLASS_SHIFT | group
     return size
 
 
@@ -209,21 +208,25 @@ def _describe(
 
 @inline
 def _partition(
-    node: Node, column: np.ndarray, rule: int, subset: np.ndarray, work: Workspace
+    node: Node,
+    column: np.ndarray,
+    rule: int,
+    subset: np.ndarray,
+    items: np.ndarray,
+    targets: np.ndarray,
 ) -> np.int64:
-    """Move the left child's rows to the front, with no branch on the data; count them."""
-    items, targets = node.items, node.targets
-    n_left, n_right = np.uint64(0), np.uint64(0)
-    for i in range(len(items)):
-        item, target = items[i], targets[i]
-        value = np.int64(column[row_of(item)])
-        left = in_subset(subset, value) if rule == SUBSET_RULE else goes_left(rule, value)
-        items[n_left], targets[n_left] = item, target
-        work.spare_items[n_right], work.spare_targets[n_right] = item, target
+    """Copy the left child's rows to the front and the right's, backwards, to the end; count the
+    former. Nothing branches on the data."""
+    n_left, last = np.uint64(0), np.uint64(len(node.items) - 1)
+    for i in range(len(node.items)):
+        item, value = node.items[i], np.int64(column[row_of(node.items[i])])
+        if rule == SUBSET_RULE:
+            left = in_subset(subset, value)
+        else:
+            left = value <= rule & 255 if rule >> 8 == 1 else goes_left(rule, value)
+        place = n_left + (last - np.uint64(i) & np.uint64(left) - np.uint64(1))
+        items[place], targets[place] = item, node.targets[i]
         n_left += np.uint64(left)
-        n_right += np.uint64(not left)
-    for j in range(n_right):
-        items[n_left + j], targets[n_left + j] = work.spare_items[j], work.spare_targets[j]
     return np.int64(n_left)
 
 
@@ -234,7 +237,9 @@ def _write_leaf(node: Node, content: int, slot: int, work: Workspace, out: Outpu
         out.values[end] = node.target_sum / node.weight / TARGET_UNIT
         end += 1
     elif content == MEMBERS:
-        for item in node.items:
+        descends = row_of(node.items[0]) > row_of(node.items[-1]) if len(node.items) else False
+        for i in range(len(node.items)):
+            item = node.items[~i if descends else i]
             out.labels[end], out.values[end] = row_of(item), weight_of(item) / node.weight
             end += 1
     elif content == SHARES:
@@ -285,9 +290,8 @@ def _grow_tree(
     start, end, key = 0, _draw_bag(plan, forest, tree_key, work), derive(tree_key, NODE_STREAM)
     depth, parent, top, n_leaves = 0, 0, 0, 0
     while True:
-        node, varies = _describe(
-            work.items[start:end], work.targets[start:end], key, plan.n_classes[forest] > 0, work
-        )
+        items, targets = work.items[depth & 1][start:end], work.targets[depth & 1][start:end]
+        node, varies = _describe(items, targets, key, plan.n_classes[forest] > 0, work)
         place, rule, subset = -1, 0, work.stack_subsets[top]
         if varies and depth < plan.max_depth and node.weight >= min_split:
             if plan.random:
@@ -316,7 +320,8 @@ def _grow_tree(
             stack[top, _PARENT], stack[top, _END] = parent, end
             stack[top, _KEY], stack[top, _DEPTH] = derive(key, 1), depth
             top += 1
-            end = start + _partition(node, work.bins[:, place], rule, subset, work)
+            items, targets = work.items[depth & 1][start:], work.targets[depth & 1][start:]
+            end = start + _partition(node, work.bins[:, place], rule, subset, items, targets)
             key, parent = derive(key, 0), _ON_STACK
             continue
 

@@ -38,6 +38,7 @@ from gpuimpute.backend.types import SPLIT_CLASSES
 
 # In a node whose weight fits in these bits, one int64 adds up both weights and targets.
 _WEIGHT_BITS = 13
+_FEW_TICKETS = 65536 // 8  # with more, nearly every 16 columns hold a candidate
 
 
 class Tallies(NamedTuple):
@@ -95,12 +96,22 @@ def _sum_left(
 
 @inline
 def _sum_left_packed(
-    node: Node, bins: np.ndarray, block: int, cut: Vector, amounts: np.ndarray
+    node: Node,
+    bins: np.ndarray,
+    block: int,
+    factor: Vector,
+    shift: Vector,
+    cut: Vector,
+    is_ordered: bool,
+    amounts: np.ndarray,
 ) -> tuple[Vector, Vector]:
-    """`_sum_left` in half the time, for a light node and columns that are not shuffled."""
+    """`_sum_left` in half the time, for a light node."""
     cuts, sums = convert(cut, np.uint8), zeros(np.int64)
-    for i in range(len(node.items)):
+    for i in range(len(node.items) * is_ordered):
         left = load(bins, row_of(node.items[i]) * bins.shape[1] + block) <= cuts
+        sums = where(left, sums + amounts[i], sums)
+    for i in range(len(node.items) * (not is_ordered)):
+        left = _shuffled(bins, node.items[i], block, factor, shift) <= cut
         sums = where(left, sums + amounts[i], sums)
     return convert(sums & 2**_WEIGHT_BITS - 1, np.int32), sums >> _WEIGHT_BITS
 
@@ -162,6 +173,15 @@ def split_random(
     best_score, best_ticket, best_place, best_rule = NO_SPLIT, 0, -1, 0
     for block in range(0, len(unordered), LANES):
         draws = _mix((lane_numbers() + (block + FIRST_DRAW + 1)) * STEP + node.key)
+        tickets = _mix(draws) >> 16
+        # Columns that are no candidates can win only by a lower ticket than another such.
+        rival = best_ticket if best_score < 0 else 0
+        if (
+            ticket_limit < _FEW_TICKETS
+            and best_place >= 0
+            and least(tickets) >= max(ticket_limit, rival)
+        ):
+            continue
         shuffles = load(unordered, block) > 0
         factor = convert(where(shuffles, draws & 255 | 1, 1), np.uint16)
         shift = convert(where(shuffles, draws >> 8 & 255, 0), np.uint16)
@@ -184,12 +204,13 @@ def split_random(
         if len(node.groups):
             on_left, scores = _score_classes(node, bins, block, factor, shift, cut, tallies.counts)
         else:
-            if is_light and is_ordered:
-                on_left, sums = _sum_left_packed(node, bins, block, cut, tallies.amounts)
+            if is_light:
+                on_left, sums = _sum_left_packed(
+                    node, bins, block, factor, shift, cut, is_ordered, tallies.amounts
+                )
             else:
                 on_left, sums = _sum_left(node, bins, block, factor, shift, cut)
             scores = _score_numbers(node, on_left, sums)
-        tickets = _mix(draws) >> 16
         scores = where(tickets < ticket_limit, scores, -1.0)
         valid = (on_left >= min_leaf) & (on_left <= node.weight - min_leaf)
         scores = where(valid, scores, NO_SPLIT)

@@ -6,6 +6,7 @@ import pytest
 from gpuimpute.backend import types
 from gpuimpute.backend.cuda import grow
 from gpuimpute.backend.cuda.compiler import constant
+from gpuimpute.backend.types import TARGET_UNIT
 from gpuimpute.table import MAX_COLUMNS
 from tests.backend.cuda.cases import batch_for, binned_table, compare, noisy_target
 
@@ -136,3 +137,13 @@ def test_large_nodes_at_the_real_tile_size(request, cpu, gpu, splitter, n_classe
     bins, n_levels = binned_table(n_rows, 12)
     settings = {"splitter": splitter, "n_trees": n_trees, "min_leaf": 5}
     compare(cpu, gpu, "grow", bins, batch_for(cpu, bins, n_levels, n_classes, **settings))
+
+
+@pytest.mark.parametrize("weight", [127, 128, 2**20])  # of 64 rows: the CPU packs sums below 2**13
+def test_heavy_rows_with_extreme_targets(cpu, gpu, weight):
+    bins, n_levels = binned_table(64, 20)
+    targets = np.where(bins[:, 0] < 240, -TARGET_UNIT, TARGET_UNIT)
+    settings = {"targets": targets, "weights": np.full(64, weight), "bag": 1.0, "max_features": 20}
+    compare(
+        cpu, gpu, "grow", bins, batch_for(cpu, bins, n_levels, 0, splitter="random", **settings)
+    )
