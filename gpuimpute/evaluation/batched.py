@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuimpute.evaluation.plans import Plan
+from gpuimpute.evaluation.plans import ResamplingPlan
 from gpuimpute.evaluation.scores import HeldOut
 from gpuimpute.models.base import BatchedModel, TrainingSet
 from gpuimpute.models.labels import Labels
@@ -41,7 +41,7 @@ class BatchedFits:
         on_device = self.estimator._bytes_per_fit(self.data)
         return max(1, min(budget // on_device, min(budget, _HOST_BYTES) // on_host))
 
-    def predict(self, plan: Plan, start: int, seeds: np.ndarray) -> HeldOut:
+    def predict(self, plan: ResamplingPlan, start: int, seeds: np.ndarray) -> HeldOut:
         """The predictions of one resample for each of `seeds`, from `start` on."""
         train, test = plan.resamples(start, start + len(seeds))
         resample, row = np.nonzero(test)

@@ -6,13 +6,13 @@ import numpy as np
 
 from gpuimpute.errors import GpuImputeWarning
 from gpuimpute.evaluation.scores import surprise
-from gpuimpute.evaluation.tally import Tally
+from gpuimpute.evaluation.totals import RunningTotals
 
 # A model memorises when its loss on its own rows is below this share of its loss on others.
 _MEMORISING = 0.25
 
 
-def blend_632(left_out: Tally, fitted: Tally, model: str) -> float:
+def blend_632(left_out: RunningTotals, fitted: RunningTotals, model: str) -> float:
     """The .632 mean value, from the resamples and from the fit to all rows."""
     outside, inside = float(np.nanmean(left_out.means)), float(fitted.means[0])
     if _loss(fitted, inside) < _MEMORISING * _loss(left_out, outside):
@@ -26,7 +26,7 @@ def blend_632(left_out: Tally, fitted: Tally, model: str) -> float:
     return 0.632 * outside + 0.368 * inside
 
 
-def blend_632_plus(left_out: Tally, fitted: Tally) -> float:
+def blend_632_plus(left_out: RunningTotals, fitted: RunningTotals) -> float:
     """The .632+ mean value."""
     loss = rule_632_plus(
         _loss(fitted, float(fitted.means[0])),
@@ -46,7 +46,7 @@ def rule_632_plus(resubstitution: float, left_out: float, no_information: float)
     return 0.368 * resubstitution + 0.632 * left_out + extra
 
 
-def no_information_loss(fitted: Tally) -> float:
+def no_information_loss(fitted: RunningTotals) -> float:
     """Gamma: the mean loss over every pairing of one row's label with another's prediction."""
     labelled, name = fitted.labels.labelled, fitted.score.name
     truth, predicted = fitted.labels.values[labelled], fitted.predictions()[labelled]
@@ -70,6 +70,6 @@ def _sum_of_distances(values: np.ndarray) -> float:
     return float(np.diff(np.sort(values)) @ (before * (len(values) - before)))
 
 
-def _loss(tally: Tally, value: float) -> float:
+def _loss(totals: RunningTotals, value: float) -> float:
     """A mean value as a loss, and the reverse."""
-    return 1 - value if tally.score.is_share else value
+    return 1 - value if totals.score.is_share else value

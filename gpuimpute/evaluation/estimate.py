@@ -44,16 +44,16 @@ def estimate_accuracy(
     y : array-like of shape (n,)
         Rows whose label is missing may help an imputer in a pipeline, and are never scored.
     method : {"kfold", "holdout", "subsampling", "loo", "bootstrap632", "bootstrap632+"}
-    n_splits : int
+    n_splits : int, default 10
         The folds of "kfold".
-    n_repeats : int
+    n_repeats : int, default 1
         Repeats of "kfold". Above 1, it is also the number of holdouts.
-    stratify : "auto" or bool
+    stratify : "auto" or bool, default "auto"
         Keep the class shares in each resample. "auto" does so for a classifier's folds and
         holdouts, and not for the bootstrap.
-    test_size : float or int
+    test_size : float or int, default 1/3
         The share, or the number, of rows (or groups) in a holdout.
-    n_resamples : int
+    n_resamples : int, default 200
         The resamples of "subsampling" and of the bootstrap.
     groups : array-like of shape (n,), optional
         Rows of one group stay on one side of every split.
@@ -73,6 +73,20 @@ def estimate_accuracy(
     -------
     AccuracyEstimate
         With `score`, `interval`, `scores` and `predictions`.
+
+    Warns
+    -----
+    GpuImputeWarning
+        When the interval cannot be trusted, with the reason.
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> from sklearn.datasets import load_iris
+    >>> result = gi.estimate_accuracy(gi.NaiveBayes(), *load_iris(return_X_y=True), random_state=0)
+    >>> low, high = result.interval
+    >>> 0.85 < low < result.score < high < 1
+    True
     """
     settings = Settings(
         method=method,
@@ -110,6 +124,15 @@ def select_model(candidates: Mapping[str, Any], X: Any, y: Any, **options: Any) 
     -------
     ModelSelection
         With `best`, `distinguishable`, `ranking` and each candidate's `results`.
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> from sklearn.datasets import load_iris
+    >>> candidates = {"stump": gi.DecisionTreeClassifier(max_depth=1), "bayes": gi.NaiveBayes()}
+    >>> choice = gi.select_model(candidates, *load_iris(return_X_y=True), random_state=0)
+    >>> choice.best, choice.distinguishable
+    ('bayes', True)
     """
     if not isinstance(candidates, Mapping) or not candidates:
         raise InputError("candidates must be a dict of one or more names to estimators")

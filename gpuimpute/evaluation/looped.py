@@ -13,7 +13,7 @@ from sklearn.model_selection import check_cv
 from sklearn.pipeline import Pipeline
 
 from gpuimpute.errors import InputError
-from gpuimpute.evaluation.plans import Plan
+from gpuimpute.evaluation.plans import ResamplingPlan
 from gpuimpute.evaluation.scores import HeldOut
 from gpuimpute.models.labels import Labels
 from gpuimpute.table.containers import on_gpu, take_rows, to_host
@@ -47,7 +47,7 @@ class LoopedFits:
     def chunk_size(self) -> int:
         return 1
 
-    def predict(self, plan: Plan, start: int, seeds: np.ndarray) -> HeldOut:
+    def predict(self, plan: ResamplingPlan, start: int, seeds: np.ndarray) -> HeldOut:
         """The predictions of resample `start`, whose unseeded estimators get `seeds[0]`."""
         train, test = plan.rows(start)
         if not len(test):

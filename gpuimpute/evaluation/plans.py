@@ -26,7 +26,7 @@ class Resamples(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResamplingPlan:
     """A sequence of resamples of n rows, of which only the `labelled` (n,) are ever scored."""
 
     method: str
@@ -53,7 +53,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class DrawnPlan(Plan):
+class DrawnPlan(ResamplingPlan):
     """Resamples drawn from a seed. What is drawn is a unit: a labelled row, or a group of rows.
 
     `unit_of_row` (n,) is -1 for a row whose unit has no label; it is always in the training set.

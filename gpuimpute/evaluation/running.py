@@ -10,9 +10,9 @@ import numpy as np
 
 from gpuimpute.evaluation.batched import BatchedFits
 from gpuimpute.evaluation.looped import LoopedFits
-from gpuimpute.evaluation.plans import Plan
+from gpuimpute.evaluation.plans import ResamplingPlan
 from gpuimpute.evaluation.scores import HeldOut, Score
-from gpuimpute.evaluation.tally import Tally
+from gpuimpute.evaluation.totals import RunningTotals
 
 Fits = BatchedFits | LoopedFits
 Chunk = tuple[int, int, HeldOut]
@@ -25,22 +25,22 @@ _log = logging.getLogger("gpuimpute")
 
 
 def run_plan(
-    fits: Fits, plan: Plan, score: Score, seeds: np.ndarray, executor: Any, name: str
-) -> Tally:
+    fits: Fits, plan: ResamplingPlan, score: Score, seeds: np.ndarray, executor: Any, name: str
+) -> RunningTotals:
     """Fit and score every resample. `seeds` is (n_resamples,)."""
     _log.info("%s: %s", name, plan.description)
-    tally = Tally(score, fits.labels, plan.n_resamples)
+    totals = RunningTotals(score, fits.labels, plan.n_resamples)
     chunks = _here(fits, plan, 0, seeds) if executor is None else _on(executor, fits, plan, seeds)
     reported = time.monotonic()
     for start, stop, held_out in chunks:
-        tally.add(start, stop, held_out)
+        totals.add(start, stop, held_out)
         if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
             reported = time.monotonic()
             _log.info("%s: %d of %d resamples done", name, stop, plan.n_resamples)
-    return tally
+    return totals
 
 
-def _here(fits: Fits, plan: Plan, first: int, seeds: np.ndarray) -> Iterator[Chunk]:
+def _here(fits: Fits, plan: ResamplingPlan, first: int, seeds: np.ndarray) -> Iterator[Chunk]:
     size, done = fits.chunk_size(), 0
     while done < len(seeds):
         own = seeds[done : done + size]
@@ -56,11 +56,11 @@ def _here(fits: Fits, plan: Plan, first: int, seeds: np.ndarray) -> Iterator[Chu
         done += len(own)
 
 
-def _task(fits: Fits, plan: Plan, first: int, seeds: np.ndarray) -> list[Chunk]:
+def _task(fits: Fits, plan: ResamplingPlan, first: int, seeds: np.ndarray) -> list[Chunk]:
     return list(_here(fits, plan, first, seeds))
 
 
-def _on(executor: Any, fits: Fits, plan: Plan, seeds: np.ndarray) -> Iterator[Chunk]:
+def _on(executor: Any, fits: Fits, plan: ResamplingPlan, seeds: np.ndarray) -> Iterator[Chunk]:
     size = -(-plan.n_resamples // _MAX_TASKS)
     pending = deque(
         executor.submit(_task, fits, plan, first, seeds[first : first + size])

@@ -1,7 +1,8 @@
 """The scores, computed for all resamples of a chunk at once.
 
-Each is a function of the mean of one value for each held-out prediction. That one form gives the
-score of a resample, the score pooled over resamples, and an interval that rests on rows.
+Each is a function of the weighted mean of one value for each held-out prediction. That one form
+gives the score of a resample, the score pooled over resamples, and an interval that rests on
+rows.
 """
 
 from collections.abc import Callable
@@ -40,7 +41,8 @@ class Score:
     name: str
     for_classes: bool
     is_share: bool
-    values: Callable[[np.ndarray, HeldOut], np.ndarray]
+    # (m,) values, already multiplied by their (m,) weights, and those weights.
+    values: Callable[[np.ndarray, HeldOut], tuple[np.ndarray, np.ndarray]]
 
     @property
     def greater_is_better(self) -> bool:
@@ -81,8 +83,12 @@ def _ratio(part: np.ndarray, top: np.ndarray, bottom: np.ndarray, n: int) -> np.
         return np.bincount(part, top, n) / np.bincount(part, bottom, n)
 
 
-def _correct(truth: np.ndarray, held_out: HeldOut) -> np.ndarray:
-    return (held_out.predicted == truth).astype(np.float64)
+def _unweighted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return values.astype(np.float64, copy=False), np.ones(len(values))
+
+
+def _correct(truth: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
+    return _unweighted(held_out.predicted == truth)
 
 
 def surprise(probabilities: np.ndarray) -> np.ndarray:
@@ -91,21 +97,22 @@ def surprise(probabilities: np.ndarray) -> np.ndarray:
     return -np.log(np.clip(probabilities, epsilon, 1 - epsilon))
 
 
-def _log_loss(truth: np.ndarray, held_out: HeldOut) -> np.ndarray:
+def _log_loss(truth: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
     assert held_out.confidence is not None
-    return surprise(held_out.confidence[np.arange(len(truth)), truth])
+    return _unweighted(surprise(held_out.confidence[np.arange(len(truth)), truth]))
 
 
-def _auc(truth: np.ndarray, held_out: HeldOut) -> np.ndarray:
-    """Pseudo-values: their mean in a resample is its AUC, and their variance is DeLong's.
+def _auc(truth: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
+    """DeLong's placements: the share of the other side that a row is ranked rightly against.
 
-    Rows are ranked within their own resample only, because the probabilities of different fits
-    are not on one scale. With more than two classes, each class present is set against the rest.
+    Each side has half of a resample's weight, which makes their mean its AUC. Rows are ranked
+    within their own resample only, because the probabilities of different fits are not on one
+    scale. With more than two classes, each class present is set against the rest.
     """
     assert held_out.confidence is not None
     resample, n_classes = held_out.resample, held_out.confidence.shape[1]
     size = np.bincount(resample)[resample]
-    total, n_defined = np.zeros(len(truth)), np.zeros(len(truth))
+    total, weights, n_defined = np.zeros((3, len(truth)))
     with np.errstate(invalid="ignore", divide="ignore"):
         for code in range(n_classes) if n_classes > 2 else [1]:
             positive = truth == code
@@ -115,19 +122,20 @@ def _auc(truth: np.ndarray, held_out: HeldOut) -> np.ndarray:
             n_below = confidence.groupby(resample).rank() - confidence.groupby(side).rank()
             share_below = n_below.to_numpy() / (size - n_same)
             placement = np.where(positive, share_below, 1 - share_below)
-            auc = np.bincount(side, placement)[side] / n_same
             defined = n_same < size
-            total += np.where(defined, auc + (placement - auc) * size / n_same, 0)
+            weight = defined * size / (2 * n_same)
+            total += np.where(defined, weight * placement, 0)
+            weights += weight
             n_defined += defined
-        return total / n_defined
+        return total / n_defined, weights / n_defined
 
 
-def _squared_error(truth: np.ndarray, held_out: HeldOut) -> np.ndarray:
-    return (held_out.predicted - truth) ** 2
+def _squared_error(truth: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
+    return _unweighted((held_out.predicted - truth) ** 2)
 
 
-def _absolute_error(truth: np.ndarray, held_out: HeldOut) -> np.ndarray:
-    return np.abs(held_out.predicted - truth)
+def _absolute_error(truth: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
+    return _unweighted(np.abs(held_out.predicted - truth))
 
 
 SCORES = {

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn import model_selection
 
 from gpuimpute.errors import InputError
-from gpuimpute.evaluation.plans import Plan, Resamples
+from gpuimpute.evaluation.plans import Resamples, ResamplingPlan
 
 _CELLS_CHECKED_AT_ONCE = 2**22
 
@@ -27,7 +27,7 @@ _RANDOM_PARTITIONS = (
 
 
 @dataclass(frozen=True)
-class ListedPlan(Plan):
+class ListedPlan(ResamplingPlan):
     """Resamples given as (training rows, held-out rows)."""
 
     splits: list[tuple[np.ndarray, np.ndarray]]

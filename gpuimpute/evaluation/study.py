@@ -20,9 +20,10 @@ from gpuimpute.evaluation.looped import LoopedFits, is_ours, parts, readable_by
 from gpuimpute.evaluation.results import AccuracyEstimate
 from gpuimpute.evaluation.running import Fits, run_plan
 from gpuimpute.evaluation.scores import SCORES, choose_score
-from gpuimpute.evaluation.tally import Tally
+from gpuimpute.evaluation.totals import RunningTotals
 from gpuimpute.models.base import BatchedModel
 from gpuimpute.models.labels import read_column, read_labels
+from gpuimpute.progress import warn_caller
 from gpuimpute.seeds import resolve_seed
 
 _MAX_CLASSES_NAMED = 5
@@ -74,28 +75,30 @@ class Study:
         plan, executor = self.plan, self.settings.executor
         fits = self._fits(estimator)
         seeds = np.random.default_rng([self.seed, 1]).integers(2**32, size=plan.n_resamples + 1)
-        tally = run_plan(fits, plan, self.score, seeds[1:], executor, name)
-        mean, variance = self._pool(tally)
+        totals = run_plan(fits, plan, self.score, seeds[1:], executor, name)
+        mean, variance = self._pool(totals)
         resubstitution = None
         if plan.method.startswith("bootstrap"):
             whole = splitters.resubstitution_plan(plan.labelled)
             fitted = run_plan(fits, whole, self.score, seeds[:1], executor, name)
             resubstitution, variance = float(fitted.scores[0]), fitted.pooled()[1]
             plus = plan.method.endswith("+")
-            mean = blend_632_plus(tally, fitted) if plus else blend_632(tally, fitted, name)
-        bounds, interval_method = interval(tally, mean, variance, self.groups)
+            mean = blend_632_plus(totals, fitted) if plus else blend_632(totals, fitted, name)
+        found = interval(totals, plan.method, mean, variance, self.groups)
+        if found.doubt:
+            warn_caller(f"the interval of {name} may not hold: {found.doubt}")
         result = AccuracyEstimate(
             score=float(self.score.finish(mean, variance)),
-            interval=bounds,
-            interval_method=interval_method,
-            scores=tally.scores,
+            interval=(found.low, found.high),
+            interval_method=found.method,
+            scores=totals.scores,
             scoring=self.score.name,
             method=plan.method,
             greater_is_better=self.score.greater_is_better,
             plan=plan.description,
             model=name,
-            predictions=tally.predictions(),
-            probabilities=tally.confidence() if hasattr(estimator, "predict_proba") else None,
+            predictions=totals.predictions(),
+            probabilities=totals.confidence() if hasattr(estimator, "predict_proba") else None,
             classes=self.labels.classes,
             resubstitution=resubstitution,
             n_rows=int(plan.labelled.sum()),
@@ -104,7 +107,7 @@ class Study:
             device=_device_of(fits.estimator) if executor is None else None,
             seed=self.seed,
         )
-        return result, float(tally.sizes.mean())
+        return result, float(totals.sizes.mean())
 
     def test_to_train(self, n_held_out: float) -> float | None:
         """The ratio of sizes for the corrected t-test; None for a plan that it does not fit."""
@@ -115,7 +118,7 @@ class Study:
             n_train = np.mean([self.plan.labelled[train].sum() for train, _ in self.plan.splits])
         return float(n_held_out / n_train)
 
-    def _make_plan(self) -> plans.Plan:
+    def _make_plan(self) -> plans.ResamplingPlan:
         settings, labels = self.settings, self.labels
         if settings.cv is not None and settings.method != "kfold":
             raise InputError(f"cv and method={settings.method!r} both choose the splits; give one")
@@ -202,14 +205,14 @@ class Study:
         X = readable_by(estimator, self.X)
         return LoopedFits(estimator, X, self.labels, self.groups, self.score.name == "auc")
 
-    def _pool(self, tally: Tally) -> tuple[float, float]:
-        if not tally.counts.any():
+    def _pool(self, totals: RunningTotals) -> tuple[float, float]:
+        if not totals.weights.any():
             needed = "two classes" if self.score.name == "auc" else "a labelled row"
             raise InputError(
                 f"no resample held out {needed}, so {self.score.name} is not defined; "
                 "hold out more rows, or use more resamples"
             )
-        return tally.pooled()
+        return totals.pooled()
 
 
 def _are_classifiers(estimators: list[Any], scoring: str | None) -> bool:

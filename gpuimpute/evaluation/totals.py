@@ -6,15 +6,17 @@ from gpuimpute.evaluation.scores import HeldOut, Score
 from gpuimpute.models.labels import Labels
 
 
-class Tally:
+class RunningTotals:
     """Takes chunks in order. Every sum runs in resample order, so chunk sizes change no bit.
 
     Attributes
     ----------
     means, scores, sizes : ndarray of shape (n_resamples,)
         Each resample's mean value, its score, and the number of rows that it held out.
-    totals, counts : ndarray of shape (n,)
-        Each row's sum of values, and how many there were.
+    sums, weights : ndarray of shape (n,)
+        Each row's weighted sum of values, and the sum of their weights.
+    n_ruled_out : int
+        The predictions that gave the true class no probability.
     """
 
     def __init__(self, score: Score, labels: Labels, n_resamples: int) -> None:
@@ -23,7 +25,9 @@ class Tally:
         self.means = np.full(n_resamples, np.nan)
         self.scores = np.full(n_resamples, np.nan)
         self.sizes = np.zeros(n_resamples, dtype=np.int64)
-        self.totals, self.counts = np.zeros(n), np.zeros(n)
+        self.sums, self.weights = np.zeros(n), np.zeros(n)
+        self.n_ruled_out = 0
+        self._claimed = np.zeros(n)  # the probabilities of each row's predicted classes
         self._n_predictions = np.zeros(n, dtype=np.int64)
         # Votes for each class, or the sum of the predicted numbers.
         self._predicted = np.zeros((n, max(labels.n_classes, 1)))
@@ -34,22 +38,22 @@ class Tally:
         if not len(held_out.row):
             return
         truth = self.labels.values[held_out.row]
-        values = self.score.values(truth, held_out)
+        values, weights = self.score.values(truth, held_out)
         defined = ~np.isnan(values)
-        values, row = values[defined], held_out.row[defined]
+        values, weights, row = values[defined], weights[defined], held_out.row[defined]
         means, variances = self.score.summarize(
-            values, truth[defined], np.ones(len(row)), held_out.resample[defined], stop - start
+            values, truth[defined], weights, held_out.resample[defined], stop - start
         )
         self.means[start:stop] = means
         self.scores[start:stop] = self.score.finish(means, variances)
         self.sizes[start:stop] = np.bincount(held_out.resample, minlength=stop - start)
-        np.add.at(self.totals, row, values)
-        self.counts += np.bincount(row, minlength=len(self.counts))
+        np.add.at(self.sums, row, values)
+        np.add.at(self.weights, row, weights)
         self._add_predictions(held_out)
 
     def _add_predictions(self, held_out: HeldOut) -> None:
         row, n_classes = held_out.row, self.labels.n_classes
-        self._n_predictions += np.bincount(row, minlength=len(self.counts))
+        self._n_predictions += np.bincount(row, minlength=len(self.sums))
         if not n_classes:
             np.add.at(self._predicted.ravel(), row, held_out.predicted)
             return
@@ -59,16 +63,31 @@ class Tally:
                 self._confidence = np.zeros(self._predicted.shape)
             cells = row[:, None] * n_classes + np.arange(n_classes)
             np.add.at(self._confidence.ravel(), cells.ravel(), held_out.confidence.ravel())
+            np.add.at(self._claimed, row, held_out.confidence.max(axis=1))
+            of_truth = held_out.confidence[np.arange(len(row)), self.labels.values[row]]
+            self.n_ruled_out += int(np.sum(of_truth <= np.finfo(np.float64).eps))
+
+    def overconfidence(self) -> float:
+        """The share of its errors that a classifier's own probabilities did not foresee."""
+        rows = np.flatnonzero(self._n_predictions)
+        # Decision values are no probabilities, and do not add up to 1.
+        if self._confidence is None or not np.allclose(
+            self._confidence.sum(axis=1), self._n_predictions
+        ):
+            return 0.0
+        n = self._n_predictions.sum()
+        n_wrong = n - self._predicted[rows, self.labels.values[rows]].sum()
+        return max(0.0, float(1 - (n - self._claimed[rows].sum()) / n_wrong)) if n_wrong else 0.0
 
     def pooled(self, *, by_row: bool = False) -> tuple[float, float]:
         """The mean value and the target's variance over all predictions, or over row means."""
-        scored = self.counts > 0
-        totals, counts = self.totals[scored], self.counts[scored]
+        scored = self.weights > 0
+        sums, weights = self.sums[scored], self.weights[scored]
         if by_row:
-            totals, counts = totals / counts, np.ones(len(counts))
-        one_part = np.zeros(len(counts), dtype=np.int64)
+            sums, weights = sums / weights, np.ones(len(weights))
+        one_part = np.zeros(len(weights), dtype=np.int64)
         mean, variance = self.score.summarize(
-            totals, self.labels.values[scored], counts, one_part, 1
+            sums, self.labels.values[scored], weights, one_part, 1
         )
         return float(mean[0]), float(variance[0])
 
