@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+from gpuimpute.imputation.patterns import find_links, make_practice
 from gpuimpute.imputation.roles import Description
 from gpuimpute.imputation.scoring.trial import start_trial
 from gpuimpute.imputation.stages.base import Learner, Stage
@@ -31,8 +32,10 @@ class FittedMethod:
 
 def fit_method(learners: list[Learner], state: FillState) -> FittedMethod:
     """Fill `state`, and return the stages that did it."""
+    stages = [stage for learner in learners for stage in learner.prepare(state)]
     logger.info("Trying the method on hidden cells")
-    trial = start_trial(state)
+    links, practises = find_links(state), any(learner.practises for learner in learners)
+    trial = start_trial(state, links, practises)
     for learner in learners:
         learner.rehearse(trial)
     rough = trial.rough_fills
@@ -40,11 +43,12 @@ def fit_method(learners: list[Learner], state: FillState) -> FittedMethod:
     fills = np.where(trial.at_hidden(trial.state.finish()[1]), rough, fills)
     worst = trial.relative_losses(rough).sum() or np.nan
     history = [trial.relative_losses(found).sum() / worst for found in trial.by_pass]
+    state.practice = make_practice(state, links) if practises else None
     return FittedMethod(
-        [stage for learner in learners for stage in learner.fit(state)],
+        stages + [stage for learner in learners for stage in learner.fit(state)],
         trial.methods or [list(trial.state.estimates)[-1].name] * len(state.layout.n_levels),
         trial.n_iter,
-        trial.errors(fills),
+        np.where(trial.unlike, np.nan, trial.errors(fills)),
         trial.errors(rough),
         [1.0, *history] if history else [],
     )

@@ -11,6 +11,9 @@ from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.tags import stored
 
+FEW_LEVELS = 8
+_FEW_EXAMPLES = 32
+
 
 @stored("layout")
 @dataclass(frozen=True)
@@ -28,6 +31,24 @@ class Layout:
     def is_label(self) -> np.ndarray:
         return np.arange(len(self.n_levels)) == self.label
 
+    @property
+    def few_levels(self) -> np.ndarray:
+        """(p,) bool: the categories for which sources give each level's probability."""
+        return (self.n_levels > 1) & (self.n_levels <= FEW_LEVELS)
+
+    @property
+    def restricted(self) -> np.ndarray:
+        """The columns that only some of the predictors may inform."""
+        if self.allowed is None:
+            return np.empty(0, np.int64)
+        barred = ~self.allowed & self.predictors & ~np.eye(len(self.allowed), dtype=bool)
+        return np.flatnonzero(barred.any(axis=1))
+
+    def informed_by(self, predictor: int) -> np.ndarray:
+        """(p,) bool: the other columns that `predictor` may inform."""
+        others = np.arange(len(self.n_levels)) != predictor
+        return others if self.allowed is None else others & self.allowed[:, predictor]
+
 
 @dataclass(frozen=True)
 class Source:
@@ -36,9 +57,10 @@ class Source:
     name: str  # as `errors_` shows it and a stored blend refers to it
     usual_weight: float | None = None  # before hidden cells say better; None: never blended
     for_categories: bool = True  # its estimates for a category are levels
+    n_hints: int = 0  # matrices that its stage adds to `FillState.hints`
 
 
-ROUGH = Source("rough")
+ROUGH = Source("rough", usual_weight=0.0)
 
 
 @dataclass
@@ -50,11 +72,22 @@ class FillState:
     values: Array  # float64; NaN is a gap
     seed: int = 0  # for fitting
     for_new_rows: bool = True  # fit also what only `transform` would need; changes no fill
+    # Host (n,) bool: rows that a sample holds only for a rare level. They would distort a model.
+    extra: np.ndarray | None = None
     gaps: Array = field(init=False)
     filled: Array = field(init=False)  # `values` with the latest fill in each gap
     answered: Array = field(init=False)  # bool: more than the rough fix stands behind the fill
     # Each source's latest estimates, valid in the gaps: what a blend chooses from.
     estimates: dict[Source, Array] = field(default_factory=dict)
+    # A source's probabilities for the gaps in `category_gaps`, (cells, FEW_LEVELS); NaN for none.
+    shares: dict[Source, Array] = field(default_factory=dict)
+    # What a column's trees may split on beside the other columns. A hint holds in every cell,
+    # observed or not, and owes nothing to that cell's own value.
+    hints: list[Array] = field(default_factory=list)
+    start: Array = None  # the hint that estimates each column best, for trees to correct
+    baseline: Array = None  # what a cell's level, group or neighbours alone suggest, or NaN
+    practice: Practice | None = None  # while fitting
+    _given: Array = None  # `values` before wild cells were set aside
 
     def __post_init__(self) -> None:
         self.gaps = self.backend.xp.isnan(self.values)
@@ -71,6 +104,35 @@ class FillState:
         """Host (p,) bool: the columns that need a model."""
         return self.has_gaps | self.for_new_rows
 
+    @cached_property
+    def examples(self) -> Array:
+        """The cells to learn from. Extra rows count only for a column that has little else."""
+        if self.extra is None:
+            return ~self.gaps
+        ordinary = ~self.gaps & self.backend.to_device(~self.extra)[:, None]
+        return ordinary | (~self.gaps & (ordinary.sum(axis=0) < _FEW_EXAMPLES))
+
+    @cached_property
+    def category_gaps(self) -> tuple[Array, Array]:
+        """The rows and the columns of the gaps in categories of few levels, row after row."""
+        few = self.backend.to_device(self.layout.few_levels)
+        return self.backend.xp.nonzero(self.gaps & few)  # type: ignore[no-any-return]
+
+    def set_aside(self, cells: Array, layout: Layout) -> None:
+        """Treat observed `cells` as gaps until `finish`. It must come before any estimate."""
+        self._given, self.layout = self.values, layout
+        self.values = self.backend.xp.where(cells, np.nan, self.values)
+        self.__post_init__()
+
+    def sample(self, most: int, rng: np.random.Generator, of: Array = None) -> np.ndarray:
+        """At most `most` ordinary rows of `values` or `of`, in random order, on the host."""
+        matrix = self.values if of is None else of
+        return self.backend.to_host(matrix[self.backend.to_device(self.some_rows(most, rng))])
+
+    def some_rows(self, most: int, rng: np.random.Generator) -> np.ndarray:
+        rows = np.arange(len(self.values)) if self.extra is None else np.flatnonzero(~self.extra)
+        return rng.choice(rows, min(most, len(rows)), replace=False)
+
     def clip(self, estimates: Array) -> Array:
         to_device = self.backend.to_device
         return self.backend.xp.clip(
@@ -84,19 +146,43 @@ class FillState:
         self.answered |= taken
         self.estimates[source] = self.filled
 
+    def offer_shares(self, source: Source, rows: Array, columns: Array, shares: Array) -> None:
+        """Record (m, levels) probabilities for m of the `category_gaps`."""
+        xp, (all_rows, all_columns) = self.backend.xp, self.category_gaps
+        if source not in self.shares:
+            self.shares[source] = xp.full((len(all_rows), FEW_LEVELS), np.nan)
+        p = self.values.shape[1]
+        places = xp.searchsorted(all_rows * p + all_columns, rows.astype(np.int64) * p + columns)
+        padded = xp.zeros((len(rows), FEW_LEVELS))
+        padded[:, : shares.shape[1]] = shares[:, :FEW_LEVELS]
+        self.shares[source][places] = padded
+
     def finish(self) -> tuple[Array, Array]:
         """Return the filled matrix, and the cells that fell back to the rough fix.
 
-        Those are the gaps that no stage answered, or whose row has no predictor to go by.
+        Those are the gaps that no stage answered, or whose row has nothing to go by.
         """
-        blank = (self.gaps | self.backend.to_device(~self.layout.predictors)).all(axis=1)
-        fallback = self.gaps & (~self.answered | blank[:, None])
-        return self.backend.xp.where(fallback, self.estimates[ROUGH], self.filled), fallback
+        xp = self.backend.xp
+        blank = (self.gaps | self.backend.to_device(~self.layout.predictors)).all(axis=1)[:, None]
+        if self.baseline is not None:
+            blank = blank & xp.isnan(self.baseline)
+        fallback = self.gaps & (~self.answered | blank)
+        filled = xp.where(fallback, self.estimates[ROUGH], self.filled)
+        if self._given is None:
+            return filled, fallback
+        gaps = xp.isnan(self._given)
+        return xp.where(gaps, filled, self._given), fallback & gaps
 
 
-def sample_to_host(
-    backend: Backend, values: Array, most: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Return at most `most` rows of `values`, in random order, on the host."""
-    rows = rng.choice(len(values), min(most, len(values)), replace=False)
-    return backend.to_host(values[backend.to_device(rows)])
+@dataclass
+class Practice:
+    """Copies of fitted rows, each with the gaps of an incomplete row added.
+
+    They show a column's trees what can be known when the columns that go missing with it are gone.
+    """
+
+    linked: np.ndarray  # host (p,) bool: the columns that may be hidden
+    origins: Array  # (m,) int64: the row that each copies
+    models: Array  # (m,) int64: the row whose gaps it took
+    hidden: Array  # (m, p) bool
+    state: FillState  # of the copies, as far as the stages that give hints

@@ -19,7 +19,7 @@ _SAMPLE_CELLS = 2**23
 @dataclass(frozen=True)
 class Binning:
     edges: Array  # (p, 255) float64: ascending, padded with infinity
-    gap_bins: Array  # (p,) uint8: the bin after a column's last, so gaps sort above all values
+    gap_bins: Array  # (p,) uint8: a bin after a column's last, so gaps sort above all values
 
     def __call__(self, backend: Backend, values: Array) -> Array:
         """Return the (n, p) uint8 bins of (n, p) float64 `values`."""
@@ -28,13 +28,18 @@ class Binning:
 
 
 def fit_binning(
-    backend: Backend, values: Array, n_levels: np.ndarray, even_share: float = 0.0
+    backend: Backend,
+    values: Array,
+    n_levels: np.ndarray,
+    even_share: float = 0.0,
+    apart: np.ndarray | None = None,
 ) -> Binning:
     """Choose bins for (n, p) `values`, in which NaN is a gap. `n_levels` is 0 for a number.
 
     A level is its own bin; the rarest of more than 255 share the last. Numbers are cut midway
     between neighbouring values. When there are too many for that, cuts are evenly spaced on a
-    scale that mixes rank with `even_share` of value.
+    scale that mixes rank with `even_share` of value. In the numeric columns of (p,) bool `apart`,
+    empty bins lie between the values and the gaps, so that a random cut often parts the two.
     """
     with backend.stage("bin"):
         n_rows, n_columns = values.shape
@@ -47,24 +52,27 @@ def fit_binning(
         edges = np.full((n_columns, N_BINS - 1), np.inf)
         gap_bins = np.empty(n_columns, np.uint8)
         for column, levels in enumerate(n_levels):
+            room = not levels and apart is not None and apart[column]
             if levels:
                 cuts = np.arange(min(levels - 1, MAX_EDGES)) + 0.5
             else:
-                cuts = _numeric_edges(ordered[column], even_share)
-            edges[column, : len(cuts)], gap_bins[column] = cuts, len(cuts) + 1
+                most = MAX_EDGES * 3 // 4 if room else MAX_EDGES
+                cuts = _numeric_edges(ordered[column], even_share, most)
+            edges[column, : len(cuts)] = cuts
+            gap_bins[column] = len(cuts) + 1 + room * (len(cuts) // 3)
         return Binning(backend.to_device(edges), backend.to_device(gap_bins))
 
 
-def _numeric_edges(ordered: np.ndarray, even_share: float) -> np.ndarray:
+def _numeric_edges(ordered: np.ndarray, even_share: float, most: int) -> np.ndarray:
     ordered = ordered[: np.searchsorted(ordered, np.nan)]
     steps = np.flatnonzero(ordered[1:] > ordered[:-1])
     middles = ordered[steps] / 2 + ordered[steps + 1] / 2
     edges = np.where(middles < ordered[steps + 1], middles, ordered[steps])
-    if len(edges) <= MAX_EDGES:
+    if len(edges) <= most:
         return edges
     # A value that fills many rows needs one bin, not a share of them all.
-    ranks = np.cumsum(np.minimum(np.diff(steps, prepend=-1), len(ordered) / MAX_EDGES))
+    ranks = np.cumsum(np.minimum(np.diff(steps, prepend=-1), len(ordered) / most))
     scale = (1 - even_share) * ranks / ranks[-1]
     scale += even_share * (edges - edges[0]) / (edges[-1] - edges[0])
-    chosen = np.searchsorted(scale, np.linspace(0, scale[-1], MAX_EDGES))
+    chosen = np.searchsorted(scale, np.linspace(0, scale[-1], most))
     return edges[np.unique(chosen)]

@@ -8,13 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from gpuimpute.backend.types import Array
-from gpuimpute.imputation.state import ROUGH, FillState, sample_to_host
+from gpuimpute.imputation.patterns import Links, make_practice
+from gpuimpute.imputation.scoring.hiding import choose_hidden
+from gpuimpute.imputation.state import ROUGH, FillState, Source
 from gpuimpute.seeds import HIDING, spawn_seeds
 
 N_FOLDS = 5
 _TRIAL_ROWS, _TRIAL_CELLS = 2**15, 2**21
-# Hidden cells are gaps to the rest of their row, so hiding many overstates the error.
-_MOST_HIDDEN, _CELLS_A_COLUMN = 0.1, 1000
 
 
 @dataclass
@@ -26,12 +26,16 @@ class Trial:
     columns: np.ndarray
     truth: np.ndarray
     folds: np.ndarray  # a choice made on the other folds can be scored on this one
+    weights: np.ndarray  # its say in its column's error; 0 if the real gaps are not like it
+    unlike: np.ndarray  # (p,) bool: no observed cell is like the column's gaps
+    links: Links
     # What the learners leave for the report: the hidden cells' fills after each pass, their final
     # fills if those were chosen fold by fold, what fills each column, and the passes to be made.
     by_pass: list[np.ndarray] = field(default_factory=list)
     fills: np.ndarray | None = None
     methods: list[str] | None = None
     n_iter: int = 1
+    unused: dict[Source, np.ndarray] = field(default_factory=dict)  # (p,) bool: it earns no weight
 
     def at_hidden(self, estimates: Array) -> np.ndarray:
         backend = self.state.backend
@@ -48,10 +52,11 @@ class Trial:
         return np.where(is_category, fills != self.truth, (fills - self.truth) ** 2)
 
     def by_column(self, terms: np.ndarray) -> np.ndarray:
-        """The mean of one term for each hidden cell; NaN for a column with none."""
+        """The weighted mean of one term for each hidden cell; NaN for a column with none."""
         n_columns = len(self.state.layout.n_levels)
-        counts = np.bincount(self.columns, minlength=n_columns)
-        return np.bincount(self.columns, terms, n_columns) / np.where(counts, counts, np.nan)
+        counts = np.bincount(self.columns, self.weights, n_columns)
+        sums = np.bincount(self.columns, terms * self.weights, n_columns)
+        return sums / np.where(counts, counts, np.nan)  # type: ignore[no-any-return]
 
     def errors(self, fills: np.ndarray) -> np.ndarray:
         """Each column's root mean squared error in encoded units, or its share of wrong levels."""
@@ -61,21 +66,18 @@ class Trial:
     def relative_losses(self, fills: np.ndarray) -> np.ndarray:
         """Losses in units of the rough fix's mean loss in that column, so that columns add up."""
         rough = self.by_column(self.losses(self.rough_fills))
-        return self.losses(fills) / np.where(rough > 0, rough, np.inf)[self.columns]
+        return self.weights * self.losses(fills) / np.where(rough > 0, rough, np.inf)[self.columns]
 
 
-def start_trial(state: FillState) -> Trial:
+def start_trial(state: FillState, links: Links, practises: bool) -> Trial:
     backend = state.backend
     rng = np.random.default_rng(spawn_seeds(state.seed, 1, HIDING))
-    most = min(_TRIAL_ROWS, max(1000, _TRIAL_CELLS // state.values.shape[1]))
-    sample = sample_to_host(backend, state.values, most, rng)
-    hidden = []
-    for observed in ~np.isnan(sample).T:
-        count = min(int(_MOST_HIDDEN * observed.sum()), _CELLS_A_COLUMN)
-        hidden.append(rng.choice(np.flatnonzero(observed), count, replace=False))
-    rows = np.concatenate(hidden)
-    columns = np.repeat(np.arange(len(hidden)), [len(part) for part in hidden])
+    sample = state.sample(min(_TRIAL_ROWS, max(1000, _TRIAL_CELLS // state.values.shape[1])), rng)
+    hiding = choose_hidden(state, sample, links, rng)
+    columns, rows = np.nonzero(hiding.hidden.T)
     truth = sample[rows, columns]
     sample[rows, columns] = np.nan
-    trial_state = FillState(backend, state.layout, backend.to_device(sample), state.seed)
-    return Trial(trial_state, rows, columns, truth, np.arange(len(rows)) % N_FOLDS)
+    tried = FillState(backend, state.layout, backend.to_device(sample), state.seed)
+    tried.practice = make_practice(tried, links) if practises else None
+    weights = hiding.weights[rows, columns]
+    return Trial(tried, rows, columns, truth, rows % N_FOLDS, weights, hiding.unlike, links)

@@ -41,6 +41,12 @@ class Stage(ABC):
 class Learner(ABC):
     """Makes the stages of one step of a method. It serves for one fit."""
 
+    practises: ClassVar[bool] = False  # it learns from `FillState.practice` too
+
+    def prepare(self, state: FillState) -> list[Stage]:
+        """Make and run the stages that change what the trial samples. Few learners have any."""
+        return []
+
     def rehearse(self, trial: Trial) -> None:
         """Fill the trial's sample, and keep whatever its hidden cells decide."""
         self.fit(trial.state)
@@ -48,6 +54,14 @@ class Learner(ABC):
     @abstractmethod
     def fit(self, state: FillState) -> list[Stage]:
         """Make stages from `state`, and run them on it."""
+
+
+def run_with_practice(stage: Stage, state: FillState) -> list[Stage]:
+    """Run a stage that gives hints on the fitted rows and on their practice copies."""
+    stage.run(state)
+    if state.practice is not None:
+        stage.run(state.practice.state)
+    return [stage]
 
 
 def few_trees(n_trees: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,7 @@ from gpuimpute.backend.types import Array
 from gpuimpute.imputation.scoring.trial import N_FOLDS, Trial
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.stages.linear import MEAN
-from gpuimpute.imputation.state import FillState, Layout, Source
+from gpuimpute.imputation.state import FEW_LEVELS, FillState, Layout, Source
 from gpuimpute.storage import checks
 from gpuimpute.tags import Fields, stored
 
@@ -20,51 +19,90 @@ _POOLED_CELLS = 150
 # On a small table even those are few, so all weights lean on the usual ones as well.
 _USUAL_CELLS = 10
 _GROSS_MISS = 5.0  # in typical errors: one outlier must not set the weights
-_CLEAR_WIN = 1.5  # standard errors by which another source must beat the first, for a category
+_CLEAR_WIN = 1.5  # standard errors by which another source must beat the first, among many levels
+_LEAST_WEIGHT = 0.05  # a source with less is not worth fitting
 
 
 @stored("blend", version=2)
 @dataclass(frozen=True)
 class Blend(Stage):
+    """Numbers and the probabilities of few levels are mixed. Among many, one source is taken."""
+
     sources: tuple[str, ...]  # by name
-    weights: Array  # (sources, p) float64. A column adds up to 1; a category takes one source.
+    # (2, sources, p) float64, adding up to 1 over the sources: for a gap whose column's partners
+    # are all observed in its row, and for the others.
+    weights: Array
+    partners: Array  # (p, k) int64, padded with -1
+    by_shares: bool
 
     def run(self, state: FillState) -> None:
-        mixed = state.backend.xp.zeros(state.values.shape)
-        estimates = {source.name: found for source, found in state.estimates.items()}
+        xp, together = state.backend.xp, _together(state, self.partners)
+        sources = {source.name: source for source in state.estimates}
+        rows, columns = state.category_gaps
+        mixed, shares = xp.zeros(state.values.shape), xp.zeros((len(rows), FEW_LEVELS))
         for place, name in enumerate(self.sources):
-            mixed += estimates[name] * self.weights[place]
-        state.filled = state.backend.xp.where(state.gaps, state.clip(mixed), state.values)
+            weights = xp.where(together, self.weights[1, place], self.weights[0, place])
+            mixed += state.estimates[sources[name]] * weights
+            if self.by_shares and len(rows):
+                shares += _shares(state, sources[name]) * weights[rows, columns][:, None]
+        if self.by_shares and len(rows):
+            mixed[rows, columns] = shares.argmax(axis=1)
+        state.filled = xp.where(state.gaps, state.clip(mixed), state.values)
+        state.answered |= self.by_shares
 
     def check(self, layout: Layout, sources: set[Source]) -> None:
+        p = len(layout.n_levels)
         checks.check_type(self.sources, tuple)
+        checks.check_type(self.by_shares, bool)
         checks.require({source.name for source in sources} >= set(self.sources), "sources")
-        checks.check_finite(
-            self.weights, (len(self.sources), len(layout.n_levels)), "blend weights"
-        )
+        checks.check_finite(self.weights, (2, len(self.sources), p), "blend weights")
+        checks.check_array(self.partners, np.int64, (p, None), "partners")
+        checks.check_indices(self.partners + 1, p + 1, "partners")
 
     @staticmethod
     def upgrade(version: int, fields: Fields) -> Fields:
         names = ("linear" if name == "helper" else name for name in fields["sources"])
-        return fields | {"sources": tuple(names)}
+        weights = np.stack([fields["weights"]] * 2)
+        partners = np.empty((weights.shape[-1], 0), np.int64)
+        return dict(sources=tuple(names), weights=weights, partners=partners, by_shares=False)
 
     def __setstate__(self, fields: Fields) -> None:  # only pickles of release 0.1.0 have a state
         vars(self).update(self.upgrade(1, fields))
 
 
-def _best_on_simplex(products: np.ndarray) -> np.ndarray:
-    """Minimise w' G w over weights >= 0 that add up to 1, for a stack (m, s, s) of matrices G."""
-    n_sources = products.shape[1]
-    best, lowest = np.zeros(products.shape[:2]), np.full(len(products), np.inf)
-    for size in range(1, n_sources + 1):
-        for subset in map(list, itertools.combinations(range(n_sources), size)):
-            block = products[:, subset][:, :, subset] + 1e-6 * np.eye(size)
-            raw = np.linalg.solve(block, np.ones((len(products), size, 1)))[..., 0]
-            loss = 1 / raw.sum(axis=1)
-            better = (raw >= 0).all(axis=1) & (loss < lowest)
-            lowest[better], best[better] = loss[better], 0.0
-            best[np.ix_(better, subset)] = raw[better] * loss[better, None]
-    return best
+def _together(state: FillState, partners: Array) -> Array:
+    """(n, p) bool: the row lacks one of the column's partners."""
+    return (state.gaps[:, partners] & (partners >= 0)).any(axis=2)
+
+
+def _shares(state: FillState, source: Source) -> Array:
+    """A source's probabilities in the `category_gaps`; failing those, 1 for its level."""
+    xp = state.backend.xp
+    votes = state.estimates[source][state.category_gaps][:, None] == xp.arange(FEW_LEVELS)
+    if source not in state.shares:
+        return votes.astype(np.float64)
+    return xp.where(xp.isnan(state.shares[source]), votes, state.shares[source])
+
+
+def _best_on_simplex(products: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """Minimise w' G w over weights that add up to 1, for (m, s, s) `products` G.
+
+    Without bounds w is proportional to G^-1 1. The source with the lowest weight is dropped, for
+    as long as that is under _LEAST_WEIGHT. `usable` is (m, s) bool.
+    """
+    usable, eye = usable.copy(), np.eye(products.shape[1])
+    sizes = np.sqrt(np.diagonal(products, axis1=1, axis2=2) + 1e-12)
+    # With a unit diagonal, one ridge suits sources of every size, and equal ones stay solvable.
+    scaled = products / sizes[:, :, None] / sizes[:, None, :] + 1e-9 * eye
+    while True:
+        block = np.where(usable[:, :, None] & usable[:, None, :], scaled, eye)
+        raw = np.linalg.solve(block, (usable / sizes)[..., None])[..., 0] / sizes
+        weights = raw / raw.sum(axis=1, keepdims=True)
+        lowest = np.where(usable, weights, np.inf)
+        failing = np.flatnonzero(lowest.min(axis=1) < _LEAST_WEIGHT)
+        if not len(failing):
+            return weights  # type: ignore[no-any-return]
+        usable[failing, lowest[failing].argmin(axis=1)] = False
 
 
 def _departures(sources: list[Source], pooled: np.ndarray) -> np.ndarray:
@@ -77,64 +115,113 @@ def _departures(sources: list[Source], pooled: np.ndarray) -> np.ndarray:
     skill = 1 - usual @ pooled @ usual / np.maximum(mean @ pooled @ mean, 1e-300)
     trust = np.clip(10 * skill, 0, 1)[..., None]
     departure = np.eye(len(sources)) - (trust * usual + (1 - trust) * mean)[..., None]
-    return departure.swapaxes(-1, -2) @ departure
+    return departure.swapaxes(-1, -2) @ departure  # type: ignore[no-any-return]
 
 
-def _fit_weights(trial: Trial, sources: list[Source], fills: np.ndarray) -> np.ndarray:
-    """Return (N_FOLDS + 1, p, sources) weights: without each fold in turn, then from all cells."""
-    n_levels = trial.state.layout.n_levels
-    misses = fills - trial.truth[:, None]
-    is_category = n_levels[trial.columns] > 0
-    typical = np.sqrt(trial.by_column(misses[:, 0] ** 2))[trial.columns]
-    scaled = misses / np.maximum(typical, 1e-6 * np.abs(misses).max(axis=1) + 1e-300)[:, None]
-    scaled /= np.maximum(np.abs(scaled).min(axis=1) / _GROSS_MISS, 1)[:, None]
-    wins = (misses[:, :1] != 0).astype(float) - (misses != 0)
+class _Evidence:
+    """Each source's estimate of each hidden cell. A slot is a column, alone or with partners."""
 
-    def sums(terms: np.ndarray) -> np.ndarray:
-        by_fold = np.zeros((N_FOLDS + 1, len(n_levels), *terms.shape[1:]))
-        np.add.at(by_fold, (trial.folds, trial.columns), terms)
-        return by_fold.sum(axis=0) - by_fold
+    def __init__(self, trial: Trial, sources: list[Source], partners: np.ndarray) -> None:
+        self.trial, self.sources, state = trial, sources, trial.state
+        backend, layout = state.backend, state.layout
+        self.n_levels, self.few = np.tile(layout.n_levels, 2), np.tile(layout.few_levels, 2)
+        p, together = len(partners), _together(state, backend.to_device(partners))
+        self.slots = trial.columns + p * trial.at_hidden(together)
+        self.fills = np.column_stack([trial.at_hidden(state.estimates[s]) for s in sources])
+        self.voted = self.few[self.slots]
+        rows, columns = state.category_gaps
+        cells = backend.to_device((trial.rows * p + trial.columns)[self.voted])
+        places = backend.xp.searchsorted(rows * p + columns, cells)
+        self.shares = np.stack([backend.to_host(_shares(state, s)[places]) for s in sources], 1)
 
-    products = sums(scaled[:, :, None] * scaled[:, None, :] * ~is_category[:, None, None])
-    # Each column has one say in the pool, however badly some source does on it.
-    traces = np.trace(products, axis1=2, axis2=3)[..., None, None]
-    pooled = (products / np.maximum(traces, 1e-300)).sum(axis=1, keepdims=True)
-    pooled /= np.maximum(pooled[..., :1, :1], 1e-300)
-    evidence = products + _POOLED_CELLS * pooled + _USUAL_CELLS * _departures(sources, pooled)
-    evidence = evidence.reshape(-1, len(sources), len(sources))
-    weights = _best_on_simplex(evidence).reshape(products.shape[:3])
+    def sums(self, terms: np.ndarray) -> np.ndarray:
+        """(N_FOLDS + 1, slots, ...) sums of `terms`: without each fold in turn, then of all."""
+        keys, size = self.trial.folds * len(self.few) + self.slots, (N_FOLDS + 1) * len(self.few)
+        flat = terms.reshape(len(terms), int(np.prod(terms.shape[1:])))
+        by_fold = np.column_stack([np.bincount(keys, term, size) for term in flat.T])
+        by_fold = by_fold.reshape(N_FOLDS + 1, len(self.few), *terms.shape[1:])
+        return by_fold.sum(axis=0) - by_fold  # type: ignore[no-any-return]
 
-    leads = sums(wins) - _CLEAR_WIN * np.sqrt(sums(wins**2))
-    leads[..., [not source.for_categories for source in sources]] = -np.inf
-    choices = np.eye(len(sources))[leads.argmax(axis=2)]
-    unscored = sums(np.ones(len(misses))) == 0
-    return np.where(((n_levels > 0) | unscored)[..., None], choices, weights)
+    def products(self) -> np.ndarray:
+        """G = the sum over cells of m m', where m holds the sources' misses in typical errors."""
+        misses = (self.fills - self.trial.truth[:, None]) * (self.n_levels[self.slots] == 0)[:, None]
+        terms = misses[:, :, None] * misses[:, None, :]
+        off = self.shares - (self.trial.truth[self.voted, None, None] == np.arange(FEW_LEVELS))
+        terms[self.voted] = np.einsum("csl,ctl->cst", off, off)
+        squares = np.diagonal(terms, axis1=1, axis2=2)
+        means = self.sums(squares)[-1] / np.maximum(self.sums(np.ones(len(terms)))[-1], 1)[:, None]
+        typical = np.maximum(means.min(axis=1), 1e-12 * means.max(axis=1) + 1e-300)[self.slots]
+        units = np.maximum(typical, squares.min(axis=1) / _GROSS_MISS**2)
+        return self.sums(terms / units[:, None, None])
+
+    def fit(self, wanted: np.ndarray) -> np.ndarray:
+        """Return (N_FOLDS + 1, slots, sources) weights for the sources in bool `wanted`."""
+        sources, products = self.sources, self.products()
+        # Each slot has one say in the pool of its kind, however badly some source does on it.
+        says = products / np.maximum(np.trace(products, axis1=2, axis2=3), 1e-300)[..., None, None]
+        pooled = np.zeros_like(products)
+        for kind in (self.few, self.n_levels == 0):
+            pooled[:, kind] = says[:, kind].sum(axis=1, keepdims=True)
+        best = np.diagonal(pooled, axis1=2, axis2=3).min(axis=2)
+        pooled /= np.maximum(best, 1e-12)[..., None, None]
+        evidence = products + _POOLED_CELLS * pooled + _USUAL_CELLS * _departures(sources, pooled)
+        for_levels = np.array([source.for_categories for source in sources])
+        usable = np.broadcast_to(wanted & (for_levels | (self.n_levels == 0)[:, None]), evidence.shape[:3])
+        weights = _best_on_simplex(
+            evidence.reshape(-1, *evidence.shape[2:]), usable.reshape(-1, len(sources))
+        ).reshape(usable.shape)
+
+        wrong = self.fills != self.trial.truth[:, None]
+        wins = wrong[:, :1].astype(float) - wrong
+        leads = np.where(usable, self.sums(wins) - _CLEAR_WIN * np.sqrt(self.sums(wins**2)), -np.inf)
+        unscored = self.sums(np.ones(len(wins))) == 0
+        chooses = (self.n_levels > 0) & ~self.few | unscored
+        weights = np.where(chooses[..., None], np.eye(len(sources))[leads.argmax(axis=2)], weights)
+        # A column that was hidden in only one of the two ways has the same weights for both.
+        other = np.roll(np.arange(len(self.few)), len(self.few) // 2)
+        return np.where((unscored & ~unscored[:, other])[..., None], weights[:, other], weights)
+
+    def blended(self, weights: np.ndarray) -> np.ndarray:
+        """Each hidden cell's fill, by the weights that were fitted without its fold."""
+        own = weights[self.trial.folds, self.slots]
+        fills = (own * self.fills).sum(axis=1)
+        fills[self.voted] = (own[self.voted, :, None] * self.shares).sum(axis=1).argmax(axis=1)
+        return fills  # type: ignore[no-any-return]
 
 
 class BlendLearner(Learner):
     """Weighs every source that earlier stages offer for blending."""
 
     def rehearse(self, trial: Trial) -> None:
-        estimates = trial.state.estimates
-        sources = [source for source in estimates if source.usual_weight is not None]
+        sources = [source for source in trial.state.estimates if source.usual_weight is not None]
         # The first is preferred where the hidden cells do not tell them apart.
         first = max(sources, key=lambda source: source.usual_weight or 0.0)
         sources.sort(key=lambda source: source != first)
-        fills = np.column_stack([trial.at_hidden(estimates[source]) for source in sources])
-        weights = _fit_weights(trial, sources, fills)
-        trial.fills = (weights[trial.folds, trial.columns] * fills).sum(axis=1)
-        self.names, self.weights = tuple(source.name for source in sources), weights[-1]
+        partners = trial.links.partners
+        self.partners = partners[:, : (partners >= 0).sum(axis=1).max()]
+        evidence = _Evidence(trial, sources, self.partners)
+        weights = evidence.fit(np.ones(len(sources), bool))
+        trial.fills = evidence.blended(weights)
+
+        both = weights[-1].reshape(2, len(partners), len(sources)).swapaxes(1, 2)
+        unused = ~both.any(axis=0)
+        trial.unused = dict(zip(sources, unused, strict=True))
+        used = ~unused.all(axis=1)
+        self.names = tuple(source.name for source, kept in zip(sources, used, strict=True) if kept)
+        self.weights = both[:, used]
+        usual = self.weights[(partners[:, 0] >= 0).astype(int), :, np.arange(len(partners))]
         n_levels = trial.state.layout.n_levels
-        trial.methods = [self._describe(*pair) for pair in zip(self.weights, n_levels, strict=True)]
+        trial.methods = [self._describe(*pair) for pair in zip(usual, n_levels, strict=True)]
 
     def fit(self, state: FillState) -> list[Stage]:
-        stage = Blend(self.names, state.backend.to_device(self.weights.T))
+        to_device = state.backend.to_device
+        stage = Blend(self.names, to_device(self.weights), to_device(self.partners), True)
         stage.run(state)
         return [stage]
 
     def _describe(self, weights: np.ndarray, n_levels: int) -> str:
         """Name the sources that carry a tenth or more of one column, largest first."""
-        names = ["mode" if n_levels and name == MEAN.name else name for name in self.names]
-        return " + ".join(
-            names[i] for i in np.argsort(-weights, kind="stable") if weights[i] >= 0.1
-        )
+        plain = {"mean": "mode", "rough": "mode"} if n_levels else {"rough": "median"}
+        order = np.argsort(-weights, kind="stable")
+        names = (plain.get(self.names[i], self.names[i]) for i in order if weights[i] >= 0.1)
+        return " + ".join(dict.fromkeys(names))

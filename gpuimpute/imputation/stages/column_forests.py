@@ -9,19 +9,24 @@ import numpy as np
 from gpuimpute.backend.types import SPLIT_CLASSES, TARGET_UNIT, Array, Batch, Forest, Splitter
 from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage, few_trees
-from gpuimpute.imputation.stages.linear import LINEAR, LinearLearner
+from gpuimpute.imputation.stages.features import (
+    MAX_PREDICTORS,
+    Lessons,
+    bin_features,
+    check_features,
+    checked_rows,
+    explained_share,
+)
+from gpuimpute.imputation.stages.linear import LinearLearner
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
-from gpuimpute.models.binning import Binning, fit_binning
+from gpuimpute.models.binning import Binning
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch, queries
 from gpuimpute.progress import logger
 from gpuimpute.seeds import COLUMN_FORESTS, spawn_seeds
 from gpuimpute.storage import checks
-from gpuimpute.tags import stored
+from gpuimpute.tags import Fields, stored
 
 COLUMNWISE = Source("columnwise", usual_weight=0.55)
-MAX_PREDICTORS = 63  # with the linear model, four vectors of 16
-EVEN_BINS = 0.5  # squared error is made in the tails, which bins of equal counts would blur
-_CHECKED_ROWS = 1000  # whose out-of-bag predictions are scored
 _ROWS_IN_A_PASS = 2**25  # drawn by all trees together: it bounds the time and the model's size
 _CHECKED_SHARES = 2**17  # fewer rows are scored where a column has very many levels
 _ANSWER_BYTES = {"cpu": 2**23, "cuda": 2**30}  # held at once; enough to keep the device busy
@@ -31,7 +36,7 @@ _BAG = 0.7
 _GOOD_LINEAR = 0.7  # the share of a column's variance that it explains
 
 
-@stored("column forests")
+@stored("column forests", version=2)
 @dataclass(frozen=True)
 class ColumnForests(Stage):
     """Forests for numeric columns, or for categorical ones."""
@@ -39,16 +44,18 @@ class ColumnForests(Stage):
     needs, provides = (ROUGH,), (COLUMNWISE,)
 
     columns: tuple[int, ...]
-    binning: Binning  # of the current fill and, beside it, the linear estimates if there are any
+    binning: Binning
     forest: Forest
-    # (F,) float64. For a number, the multiple of the linear estimate that the trees add to.
+    # (F,) float64. For a number, the multiple of its start that the trees add to.
     # For a category, the weight of the trees' class shares against `priors`.
     slopes: Array
     priors: Array  # (F, most levels) float64; no columns for numbers
+    scales: Array  # (F,) float64: what a number's leaves were divided by
+    unfilled: tuple[int, ...]
 
     def run(self, state: FillState, bins: Array | None = None) -> None:
         backend, xp = state.backend, state.backend.xp
-        bins = _bin(state, self.binning) if bins is None else bins
+        bins = bin_features(state, self.binning, self.unfilled) if bins is None else bins
         with backend.stage("predict"):
             columns = backend.to_device(np.array(self.columns))
             fills = xp.full(state.values.shape, np.nan)
@@ -56,20 +63,24 @@ class ColumnForests(Stage):
             step = max(
                 1, min(backend.budget, _ANSWER_BYTES[backend.name]) // (32 * width * len(columns))
             )
-            for first in range(0, len(bins), step):
+            for first in range(0, len(fills), step):
                 wanted = state.gaps[first : first + step][:, columns].T
                 rows, offsets = queries(backend, wanted)
                 rows, forests = rows + np.int32(first), xp.nonzero(wanted)[0]
                 answers = backend.predict(self.forest, bins, rows, offsets, width)
                 slopes = self.slopes[forests]
                 if self.priors.shape[1]:
-                    shares = (answers - self.priors[forests]) * slopes[:, None] + self.priors[
-                        forests
-                    ]
+                    priors = self.priors[forests]
+                    shares = (answers - priors) * slopes[:, None] + priors
                     best = xp.where(xp.isnan(shares), 0.0, shares).argmax(axis=1)
                     found = xp.where(xp.isnan(answers[:, 0]), np.nan, best)
+                    if state.layout.few_levels[list(self.columns)].any():
+                        few = backend.to_device(state.layout.few_levels)[columns[forests]]
+                        state.offer_shares(COLUMNWISE, rows[few], columns[forests][few], shares[few])
                 else:
-                    found = 2 * answers[:, 0] + slopes * _linear(state)[rows, columns[forests]]
+                    start = state.filled if state.start is None else state.start
+                    found = self.scales[forests] * answers[:, 0]
+                    found += slopes * start[rows, columns[forests]]
                 fills[rows, columns[forests]] = found
             state.offer(COLUMNWISE, fills)
 
@@ -77,29 +88,20 @@ class ColumnForests(Stage):
         p, n_forests = len(layout.n_levels), len(self.columns)
         checks.check_positions(self.columns, p, "columns of the forests")
         checks.require(n_forests, "number of forests")
-        width, n_features = (
-            int(layout.n_levels[list(self.columns)].max()),
-            p + p * (LINEAR in sources),
-        )
-        checks.check_binning(self.binning, n_features)
+        width = int(layout.n_levels[list(self.columns)].max())
+        n_features = check_features(self.binning, self.unfilled, layout, sources)
+        checks.check_finite(self.scales, (n_forests,), "scales")
         checks.check_finite(self.slopes, (n_forests,), "slopes")
         checks.check_finite(self.priors, (n_forests, width), "priors")
         checks.check_forest(self.forest, n_forests, n_features)
         checks.check_leaves(self.forest, width)
 
+    @staticmethod
+    def upgrade(version: int, fields: Fields) -> Fields:
+        return fields | {"scales": np.full(len(fields["columns"]), 2.0), "unfilled": ()}
 
-def _linear(state: FillState) -> Array:
-    return state.estimates.get(LINEAR, state.filled)
-
-
-def _features(state: FillState) -> Array:
-    if LINEAR not in state.estimates:
-        return state.filled
-    return state.backend.xp.concatenate([state.filled, state.estimates[LINEAR]], axis=1)
-
-
-def _bin(state: FillState, binning: Binning) -> Array:
-    return binning(state.backend, state.backend.xp.ascontiguousarray(_features(state)))
+    def __setstate__(self, fields: Fields) -> None:  # only pickles of release 0.1.0 have a state
+        vars(self).update(self.upgrade(1, fields))
 
 
 class ColumnGrower:
@@ -113,27 +115,17 @@ class ColumnGrower:
     ) -> None:
         self.state, self.seed, self.splitter = state, state.seed, splitter
         backend, n_levels = state.backend, state.layout.n_levels
-        self.n_observed = backend.to_host((~state.gaps).sum(axis=0))
-        self.n_levels, self.predictors = n_levels, predictors
-        self.checked = np.unique(np.linspace(0, len(state.values) - 1, _CHECKED_ROWS).astype(int))
+        self.lessons = Lessons(state, np.zeros(len(n_levels), bool))
+        self.n_levels, self.checked = n_levels, checked_rows(state)
         self.truth = backend.to_host(state.values[backend.to_device(self.checked)])
-        self.explained = np.zeros(len(n_levels))
-        if LINEAR in state.estimates:
-            self.n_levels = np.concatenate([n_levels, np.zeros_like(n_levels)])
-            self.explained = self._explained_by_linear()
-            # A weak linear model has partly memorised the rows, and would crowd out better splits.
-            offered = (self.explained > _GOOD_LINEAR) | (n_levels > 0)
-            helpers = np.where(offered, len(n_levels) + np.arange(len(n_levels)), -1)
-            self.predictors = -np.sort(-np.column_stack([helpers, predictors]), axis=1)
-        self.binning = fit_binning(backend, _features(state), self.n_levels, EVEN_BINS)
-
-    def _explained_by_linear(self) -> np.ndarray:
-        backend = self.state.backend
-        helper = backend.to_host(self.state.estimates[LINEAR][backend.to_device(self.checked)])
-        counts = np.maximum((~np.isnan(self.truth)).sum(axis=0), 1)
-        spread = np.nansum((self.truth - np.nansum(self.truth, axis=0) / counts) ** 2, axis=0)
-        missed = np.nansum((self.truth - helper) ** 2, axis=0)
-        return np.clip(1 - missed / np.maximum(spread, 1e-300), 0, 1)
+        self.explained, self.linear_explained = np.zeros((2, len(n_levels)))
+        if state.hints:
+            self.explained = explained_share(state, state.start)
+            self.linear_explained = explained_share(state, state.hints[0])
+        # A weak linear model has partly memorised the rows, and would crowd out better splits.
+        offered = (self.linear_explained > _GOOD_LINEAR) | (n_levels > 0)
+        self.predictors = self.lessons.columns(predictors, offered)
+        self.min_splits = np.where(n_levels > 0, 8, 5)
 
     def grow_pass(
         self, wanted: np.ndarray, n_trees: int, number: int
@@ -159,17 +151,18 @@ class ColumnGrower:
     ) -> tuple[ColumnForests, np.ndarray]:
         state, backend = self.state, self.state.backend
         n_classes, explained = self.n_levels[columns], self.explained[columns]
-        chosen, bins = backend.to_device(columns), _bin(state, self.binning)
-        targets, slopes = (
-            state.values[:, chosen],
-            np.where(explained > _GOOD_LINEAR, explained, 0.0),
-        )
+        lessons, layout = self.lessons, state.layout
+        chosen, bins = backend.to_device(columns), lessons.bins()
+        slopes, scales = np.where(explained > _GOOD_LINEAR, explained, 0.0), np.ones(len(columns))
+        targets, min_split = lessons.truth[:, chosen], self.min_splits[columns]
         if n_classes.any():
-            targets, share, min_split = class_codes(backend, targets.T), 0.6, 8
+            targets, share = class_codes(backend, targets.T), 0.6
         else:
-            # The trees learn what the linear model misses, halved to stay within [-1, 1].
-            missed = targets - _linear(state)[:, chosen] * backend.to_device(slopes)
-            targets, share, min_split = fixed_point(backend, missed.T / 2), 0.7, 5
+            # The trees learn what the start misses, over a power of two that keeps it in [-1, 1].
+            reach = np.maximum(-layout.lows, layout.highs)[columns]
+            scales = 2.0 ** np.ceil(np.log2(2 * reach + 1e-300))
+            missed = targets - lessons.start[:, chosen] * backend.to_device(slopes)
+            targets, share = fixed_point(backend, (missed / backend.to_device(scales)).T), 0.7
         n_predictors = (self.predictors[columns] >= 0).sum(axis=1)
         max_features = np.ceil(share * n_predictors)
         if self.splitter == "best":  # Breiman's settings
@@ -178,15 +171,15 @@ class ColumnGrower:
         most_rows = max(_ROWS_IN_A_PASS / (n_trees * len(self.predictors)), 100)
         batch = make_batch(
             backend,
-            n_levels=self.n_levels,
+            n_levels=lessons.n_levels,
             targets=targets,
-            weights=~state.gaps[:, chosen].T,
+            weights=lessons.examples[:, chosen].T,
             n_classes=n_classes,
             columns=self.predictors[columns],
             seeds=spawn_seeds(self.seed, len(self.predictors), COLUMN_FORESTS, number)[columns],
             n_trees=n_trees,
             max_features=max_features,
-            bag=np.minimum(_BAG, most_rows / np.maximum(self.n_observed[columns], 1)),
+            bag=np.minimum(_BAG, most_rows / np.maximum(lessons.n_examples[columns], 1)),
             min_split=min_split,
             splitter=self.splitter,
         )
@@ -196,10 +189,12 @@ class ColumnGrower:
             slopes, priors, losses = self._check(forest, batch, bins, columns, slopes)
         stage = ColumnForests(
             tuple(columns.tolist()),
-            self.binning,
+            lessons.binning,
             forest,
             backend.to_device(slopes),
             backend.to_device(priors),
+            backend.to_device(scales),
+            lessons.unfilled,
         )
         stage.run(state, bins)
         return stage, losses
@@ -250,6 +245,8 @@ def _row_sums(terms: np.ndarray) -> np.ndarray:
 class ColumnForestLearner(Learner):
     """Passes over all columns, for as long as their out-of-bag losses fall in the trial."""
 
+    practises = True
+
     linear: LinearLearner
     n_trees: int
     max_iter: int
@@ -285,6 +282,8 @@ class CategoryStartLearner(Learner):
 
     Proximities would lock the rough fix in: a gap set to the mode lands among rows that hold it.
     """
+
+    practises = True
 
     linear: LinearLearner
     n_trees: int

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from gpuimpute.backend import Backend
 from gpuimpute.backend.cpu.backend import CpuBackend
 from gpuimpute.backend.types import MIXTURE_COLUMNS, Array, Mixture
-from gpuimpute.imputation.stages.base import Learner, Stage, move
-from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source, sample_to_host
+from gpuimpute.imputation.stages.base import Learner, Stage, move, run_with_practice
+from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
 from gpuimpute.models.mixture import fit_mixture
 from gpuimpute.seeds import LINEAR as LINEAR_STREAM
 from gpuimpute.seeds import spawn_seeds
@@ -24,7 +25,7 @@ from gpuimpute.tags import stored
 _SAMPLE_ROWS, _SAMPLE_CELLS = 2**13, 2**22
 _FARTHEST = 1e3  # standard deviations; keeps a wild value in new rows from overflowing
 _LEVEL_ROWS = 30  # a rarer level gets no score, which would only repeat its own rows' values
-LINEAR = Source("linear", usual_weight=0.25, for_categories=False)
+LINEAR = Source("linear", usual_weight=0.25, for_categories=False, n_hints=1)
 MEAN = Source("mean", usual_weight=0.0)
 _BLAS = ThreadpoolController()
 
@@ -53,15 +54,12 @@ class LinearMixture(Stage):
     def run(self, state: FillState) -> None:
         backend, xp = state.backend, state.backend.xp
         with backend.stage("mixture"):
-            scores = self.standardise(state)
-            expected = xp.zeros(scores.shape)
-            for group in self.groups:
-                own = xp.ascontiguousarray(scores[:, group.columns])
-                expected[:, group.columns] = backend.expect(group.mixture, own)
-            expected = expected * self.scales + self.centres
+            expected = self.expect(backend, state.layout, state.values)
             numeric = backend.to_device(state.layout.n_levels == 0)
             # Unlike other estimates these hold in observed cells too, and score the categories.
             state.estimates[LINEAR] = xp.where(numeric, state.clip(expected), expected)
+            state.start = state.estimates[LINEAR]
+            state.hints.append(state.start)
             state.estimates[MEAN] = xp.where(numeric & state.gaps, self.centres, state.filled)
             state.filled = xp.where(numeric & state.gaps, state.estimates[LINEAR], state.filled)
 
@@ -78,22 +76,39 @@ class LinearMixture(Stage):
             checks.check_positions(group.columns.tolist(), len(n_levels), "columns of a group")
             checks.check_mixture(group.mixture, len(group.columns))
 
-    def standardise(self, state: FillState) -> Array:
-        backend, xp, n_levels = state.backend, state.backend.xp, state.layout.n_levels
-        scores = xp.clip((state.values - self.centres) / self.scales, -_FARTHEST, _FARTHEST)
+    def expect(self, backend: Backend, layout: Layout, values: Array) -> Array:
+        """Each cell's expectation given the other cells of its row that may inform it."""
+        xp, scores = backend.xp, self.standardise(backend, layout.n_levels, values)
+
+        def given(known: Array) -> Array:
+            expected = xp.zeros(scores.shape)
+            for group in self.groups:
+                own = xp.ascontiguousarray(known[:, group.columns])
+                expected[:, group.columns] = backend.expect(group.mixture, own)
+            return expected
+
+        expected = given(scores)
+        for column in layout.restricted.tolist():
+            allowed = backend.to_device(layout.allowed[column])  # type: ignore[index]
+            expected[:, column] = given(xp.where(allowed, scores, np.nan))[:, column]
+        return expected * self.scales + self.centres
+
+    def standardise(self, backend: Backend, n_levels: np.ndarray, values: Array) -> Array:
+        xp, gaps = backend.xp, backend.xp.isnan(values)
+        scores = xp.clip((values - self.centres) / self.scales, -_FARTHEST, _FARTHEST)
         if n_levels.any():
             columns = backend.to_device(np.flatnonzero(n_levels))
             firsts = backend.to_device((np.cumsum(n_levels) - n_levels)[n_levels > 0])
-            codes = xp.where(state.gaps[:, columns], 0.0, state.values[:, columns]).astype(np.int64)
+            codes = xp.where(gaps[:, columns], 0.0, values[:, columns]).astype(np.int64)
             scores[:, columns] = self.level_scores[codes + firsts]
-        return xp.where(state.gaps, np.nan, scores)
+        return xp.where(gaps, np.nan, scores)
 
 
 def _standardised(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     counts = np.maximum((~np.isnan(sample)).sum(axis=0), 1)
     centres = np.nansum(sample, axis=0) / counts
     scales = np.sqrt(np.nansum((sample - centres) ** 2, axis=0) / counts)
-    scales[scales < 1e-14] = 1.0
+    scales[scales <= 1e-14 * np.abs(centres) + 1e-150] = 1.0
     return (sample - centres) / scales, centres, scales
 
 
@@ -127,44 +142,40 @@ def _score_levels(codes: np.ndarray, n_levels: int, others: np.ndarray) -> np.nd
     return (scores - centre) / scale
 
 
+def fit_linear(state: FillState, values: Array, informing: np.ndarray) -> LinearMixture:
+    """Fit a sample of (n, p) `values`. Columns outside `informing` are expected at their mean."""
+    backend, n_levels = state.backend, state.layout.n_levels
+    host = CpuBackend(backend.n_jobs)
+    rng = np.random.default_rng(spawn_seeds(state.seed, 1, LINEAR_STREAM))
+    most = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(n_levels)))
+    # One thread, because a sum that BLAS splits among threads depends on their number.
+    with backend.stage("mixture"), _BLAS.limit(limits=1, user_api="blas"):
+        sample, is_category = state.sample(most, rng, values), n_levels > 0
+        # Until it has scores, a category counts as its mode against the rest.
+        scores, centres, scales = _standardised(
+            np.where(is_category, np.minimum(sample, 1), sample)
+        )
+        centres[is_category], scales[is_category] = 0.0, 1.0
+        level_scores, groups = [np.zeros(count) for count in n_levels], []
+        for columns in _related_groups(scores, np.flatnonzero(informing)):
+            for column in columns[is_category[columns]]:
+                others, codes = scores[:, columns[columns != column]], sample[:, column]
+                level_scores[column] = _score_levels(codes, n_levels[column], others)
+                observed = ~np.isnan(codes)
+                scores[observed, column] = level_scores[column][codes[observed].astype(int)]
+            own = np.ascontiguousarray(scores[:, columns])
+            groups.append(ColumnGroup(columns, fit_mixture(host, own, is_category[columns], rng)))
+        stage = LinearMixture(centres, scales, np.concatenate(level_scores), tuple(groups))
+        return move(stage, backend.to_device)
+
+
 @dataclass
 class LinearLearner(Learner):
-    informing: np.ndarray  # (p,) bool. Other columns are expected at their mean.
+    informing: np.ndarray  # (p,) bool
 
     def fit(self, state: FillState) -> list[Stage]:
-        backend, n_levels = state.backend, state.layout.n_levels
-        host = CpuBackend(backend.n_jobs)
-        rng = np.random.default_rng(spawn_seeds(state.seed, 1, LINEAR_STREAM))
-        most = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(n_levels)))
-        # One thread, because a sum that BLAS splits among threads depends on their number.
-        with backend.stage("mixture"), _BLAS.limit(limits=1, user_api="blas"):
-            sample = sample_to_host(backend, state.values, most, rng)
-            is_category = n_levels > 0
-            # Until it has scores, a category counts as its mode against the rest.
-            scores, centres, scales = _standardised(
-                np.where(is_category, np.minimum(sample, 1), sample)
-            )
-            centres[is_category], scales[is_category] = 0.0, 1.0
-            level_scores, groups = [np.zeros(count) for count in n_levels], []
-            for columns in _related_groups(scores, np.flatnonzero(self.informing)):
-                for column in columns[is_category[columns]]:
-                    others = scores[:, columns[columns != column]]
-                    level_scores[column] = _score_levels(
-                        sample[:, column], n_levels[column], others
-                    )
-                    observed = ~np.isnan(sample[:, column])
-                    scores[observed, column] = level_scores[column][
-                        sample[observed, column].astype(int)
-                    ]
-                own = np.ascontiguousarray(scores[:, columns])
-                groups.append(
-                    ColumnGroup(columns, fit_mixture(host, own, is_category[columns], rng))
-                )
-            stage = LinearMixture(centres, scales, np.concatenate(level_scores), tuple(groups))
-            stage = move(stage, backend.to_device)
-        stage.run(state)
-        self.stage = stage
-        return [stage]
+        self.stage = fit_linear(state, state.values, self.informing)
+        return run_with_practice(self.stage, state)
 
     def related_columns(self, state: FillState, most: int) -> np.ndarray:
         """Return (p, q) other columns for each column to split on, padded with -1.
@@ -172,20 +183,24 @@ class LinearLearner(Learner):
         Past `most`, the most correlated are kept, so a tree costs the same however wide the table.
         """
         candidates, n_columns = np.flatnonzero(self.informing), len(self.informing)
+        backend, layout = state.backend, state.layout
+        allowed = layout.allowed
         chosen = np.tile(candidates, (n_columns, 1)) if len(candidates) <= most + 1 else None
         if chosen is None:
-            rng = np.random.default_rng(0)
+            scores = self.stage.standardise(backend, layout.n_levels, state.values)
             n_rows = max(1000, _SAMPLE_CELLS // n_columns)
-            points = np.nan_to_num(
-                sample_to_host(state.backend, self.stage.standardise(state), n_rows, rng)
-            )
+            points = np.nan_to_num(state.sample(n_rows, np.random.default_rng(0), scores))
             others, parts = points[:, candidates], []
             with _BLAS.limit(limits=1, user_api="blas"):
                 for first in range(0, n_columns, 256):
                     strength = np.abs(points[:, first : first + 256].T @ others)
+                    if allowed is not None:
+                        strength[~allowed[first : first + 256, candidates]] = -1
                     parts.append(
                         candidates[np.argpartition(-strength, most, axis=1)[:, : most + 1]]
                     )
             chosen = np.concatenate(parts)
-        chosen = np.where(chosen == np.arange(n_columns)[:, None], -1, chosen)
-        return -np.sort(-chosen, axis=1)[:, :most]
+        barred = chosen == np.arange(n_columns)[:, None]
+        if allowed is not None:
+            barred |= ~np.take_along_axis(allowed, chosen, axis=1)
+        return -np.sort(-np.where(barred, -1, chosen), axis=1)[:, :most]

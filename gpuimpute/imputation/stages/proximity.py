@@ -10,7 +10,8 @@ import numpy as np
 from gpuimpute.backend.types import Array, Forest, LeafIndex, Splitter
 from gpuimpute.imputation.scoring.trial import N_FOLDS, Trial
 from gpuimpute.imputation.stages.base import Learner, Stage, few_trees
-from gpuimpute.imputation.stages.column_forests import CATEGORY_PASSES, EVEN_BINS, ColumnGrower
+from gpuimpute.imputation.stages.column_forests import CATEGORY_PASSES, ColumnGrower
+from gpuimpute.imputation.stages.features import EVEN_BINS
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
 from gpuimpute.models.binning import Binning, fit_binning
 from gpuimpute.models.cuml import grow_cuml
@@ -85,7 +86,9 @@ class ProximityFill(Stage):
 
     def refill(self, state: FillState, leaves: Array, index: LeafIndex) -> None:
         n_levels = state.layout.n_levels
-        wanted = state.gaps & state.backend.to_device(np.arange(len(n_levels)) != self.skipped)
+        columns = np.arange(len(n_levels)) != self.skipped
+        columns[state.layout.restricted] = False  # every predictor has a say in a proximity
+        wanted = state.gaps & state.backend.to_device(columns)
         fills = fill_from_donors(
             state.backend, leaves, index, self.donors, n_levels, wanted, self.rule
         )
@@ -194,9 +197,12 @@ class OnePassLearner(Learner):
     n_trees: int
 
     def rehearse(self, trial: Trial) -> None:
+        self.trial = trial
         ProximityGrower(trial.state, self.settings, None).grow_pass(self.n_trees // 2 or 1, 0)
 
     def fit(self, state: FillState) -> list[Stage]:
+        if self.trial.unused[DONORS].all():
+            return []
         logger.info("Proximity forest")
         grower = ProximityGrower(state, self.settings, None)
         return [grower.stage([grower.grow_pass(self.n_trees, 0)])]

@@ -1,0 +1,107 @@
+"""What the trees of a column see: the other columns, and its own hints."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuimpute.backend.types import Array
+from gpuimpute.imputation.state import FillState, Layout, Source
+from gpuimpute.models.binning import Binning, fit_binning
+from gpuimpute.storage import checks
+
+MAX_PREDICTORS = 63  # with the linear model, four vectors of 16
+EVEN_BINS = 0.5  # squared error is made in the tails, which bins of equal counts would blur
+_CHECKED_ROWS = 1000
+
+
+def _cells(state: FillState, unfilled: tuple[int, ...]) -> Array:
+    if not unfilled:
+        return state.filled
+    raw = state.backend.to_device(np.isin(np.arange(state.values.shape[1]), unfilled))
+    return state.backend.xp.where(raw, state.values, state.filled)
+
+
+def _beside(state: FillState, cells: Array, hints: list[Array]) -> Array:
+    xp = state.backend.xp
+    return xp.ascontiguousarray(xp.concatenate([cells, *hints], axis=1))
+
+
+def bin_features(state: FillState, binning: Binning, unfilled: tuple[int, ...]) -> Array:
+    """(n, p + p * hints) bins of the current fill and the hints. `unfilled` columns keep gaps."""
+    return binning(state.backend, _beside(state, _cells(state, unfilled), state.hints))
+
+
+def check_features(
+    binning: Binning, unfilled: tuple[int, ...], layout: Layout, sources: set[Source]
+) -> int:
+    """Check what `bin_features` is given, and return the number of features."""
+    p = len(layout.n_levels)
+    n_features = p * (1 + sum(source.n_hints for source in sources))
+    checks.check_binning(binning, n_features)
+    checks.check_positions(unfilled, p, "unfilled columns")
+    return n_features
+
+
+def checked_rows(state: FillState) -> np.ndarray:
+    """A few rows, evenly spaced, on which the host scores estimates."""
+    return np.unique(np.linspace(0, len(state.values) - 1, _CHECKED_ROWS).astype(int))
+
+
+def explained_share(state: FillState, hint: Array) -> np.ndarray:
+    """Host (p,): the share of each column's variance that `hint` explains in the checked rows."""
+    rows = state.backend.to_device(checked_rows(state))
+    truth, estimates = state.backend.to_host(state.values[rows]), state.backend.to_host(hint[rows])
+    counts = np.maximum((~np.isnan(truth)).sum(axis=0), 1)
+    spread = np.nansum((truth - np.nansum(truth, axis=0) / counts) ** 2, axis=0)
+    missed = np.nansum((truth - estimates) ** 2, axis=0)
+    return 1 - np.minimum(missed, spread) / np.maximum(spread, 1e-300)  # type: ignore[no-any-return]
+
+
+class Lessons:
+    """The rows that trees learn from: the fitted rows, and below them their practice copies.
+
+    A fitted row teaches the columns that it has, and a copy those that were hidden in it.
+    `unfilled` is (p,) bool; linked columns always are, or trees would lean on each other's fills.
+    """
+
+    def __init__(self, state: FillState, unfilled: np.ndarray, practises: bool = True) -> None:
+        self.state, self.practice = state, state.practice if practises else None
+        xp, n_levels = state.backend.xp, state.layout.n_levels
+        self.truth, self.examples = state.values, state.examples
+        self.start = state.filled if state.start is None else state.start
+        if state.layout.allowed is not None:  # a fill would pass on what a barred column says
+            unfilled = np.ones_like(unfilled)
+        if (practice := self.practice) is not None:
+            unfilled = unfilled | practice.linked
+            self.truth = xp.concatenate([self.truth, self.truth[practice.origins]])
+            self.examples = xp.concatenate([self.examples, practice.hidden])
+            self.start = xp.concatenate([self.start, practice.state.start])
+        self.n_examples = state.backend.to_host(self.examples.sum(axis=0))
+        # A column with hardly a gap to learn from is better filled.
+        n_gaps = state.backend.to_host(state.gaps.sum(axis=0))
+        self.unfilled = tuple(np.flatnonzero(unfilled & (n_gaps > 0)).tolist())
+        self.n_levels = np.concatenate([n_levels, np.zeros(len(n_levels) * len(state.hints), int)])
+        apart = np.isin(np.arange(len(self.n_levels)), self.unfilled)
+        features = _beside(state, _cells(state, self.unfilled), state.hints)
+        self.binning = fit_binning(state.backend, features, self.n_levels, EVEN_BINS, apart)
+
+    def bins(self) -> Array:
+        state, practice, xp = self.state, self.practice, self.state.backend.xp
+        bins = bin_features(state, self.binning, self.unfilled)
+        if practice is None:
+            return bins
+        cells = _cells(state, self.unfilled)[practice.origins]
+        cells = xp.where(practice.hidden, _cells(practice.state, self.unfilled), cells)
+        copies = self.binning(state.backend, _beside(state, cells, practice.state.hints))
+        return xp.concatenate([bins, copies])
+
+    def columns(self, predictors: np.ndarray, offered: np.ndarray | None = None) -> np.ndarray:
+        """Add each column's hints to its (p, q) `predictors`; the first only where `offered`."""
+        p = len(predictors)
+        hints = np.arange(p)[:, None] + p * np.arange(1, len(self.state.hints) + 1)
+        # A hint that is the same in every row would only take a place.
+        hints[self.state.backend.to_host(self.binning.gap_bins)[hints] <= 1] = -1
+        if offered is not None:
+            hints[~offered, :1] = -1
+        chosen = -np.sort(-np.column_stack([hints, predictors]), axis=1)
+        return chosen[:, : max((chosen >= 0).sum(axis=1).max(), 1)]
