@@ -10,8 +10,12 @@ from gpuimpute.imputation.base import Imputer
 from gpuimpute.imputation.docstrings import with_shared_docs
 from gpuimpute.imputation.stages.base import Learner
 from gpuimpute.imputation.stages.blend import BlendLearner
+from gpuimpute.imputation.stages.boosting import BoostingLearner
 from gpuimpute.imputation.stages.column_forests import CategoryStartLearner, ColumnForestLearner
+from gpuimpute.imputation.stages.fences import FenceLearner
+from gpuimpute.imputation.stages.levels import LevelsLearner
 from gpuimpute.imputation.stages.linear import LinearLearner
+from gpuimpute.imputation.stages.lookup import LookupLearner
 from gpuimpute.imputation.stages.proximity import OnePassLearner, PassesLearner, ProximitySettings
 from gpuimpute.imputation.stages.rough import RoughLearner
 from gpuimpute.imputation.state import FillState
@@ -141,9 +145,13 @@ class ColumnwiseImputer(Imputer):
         max_iter = check_count("max_iter", self.max_iter)
         linear = LinearLearner(state.layout.predictors)
         return [
+            FenceLearner(),
             RoughLearner(),
             linear,
+            LevelsLearner(),
             ColumnForestLearner(linear, n_trees, max_iter),
+            LookupLearner(),
+            BoostingLearner(linear),
             BlendLearner(),
         ]
 
@@ -301,7 +309,13 @@ class ProximityImputer(Imputer):
         max_iter = check_count("max_iter", self.max_iter)
         linear = LinearLearner(state.layout.predictors & ~state.layout.is_label)
         passes = PassesLearner(settings, n_trees, max_iter, bool(self.early_stopping))
-        return [RoughLearner(), linear, CategoryStartLearner(linear, n_trees), passes]
+        return [
+            FenceLearner(),
+            RoughLearner(),
+            linear,
+            CategoryStartLearner(linear, n_trees),
+            passes,
+        ]
 
 
 METHODS: dict[str, type[Imputer]] = {

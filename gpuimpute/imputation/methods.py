@@ -34,8 +34,8 @@ def fit_method(learners: list[Learner], state: FillState) -> FittedMethod:
     """Fill `state`, and return the stages that did it."""
     stages = [stage for learner in learners for stage in learner.prepare(state)]
     logger.info("Trying the method on hidden cells")
-    links, practises = find_links(state), any(learner.practises for learner in learners)
-    trial = start_trial(state, links, practises)
+    state.links, practises = find_links(state), any(learner.practises for learner in learners)
+    trial = start_trial(state, practises)
     for learner in learners:
         learner.rehearse(trial)
     rough = trial.rough_fills
@@ -43,7 +43,7 @@ def fit_method(learners: list[Learner], state: FillState) -> FittedMethod:
     fills = np.where(trial.at_hidden(trial.state.finish()[1]), rough, fills)
     worst = trial.relative_losses(rough).sum() or np.nan
     history = [trial.relative_losses(found).sum() / worst for found in trial.by_pass]
-    state.practice = make_practice(state, links) if practises else None
+    state.practice = make_practice(state) if practises else None
     return FittedMethod(
         stages + [stage for learner in learners for stage in learner.fit(state)],
         trial.methods or [list(trial.state.estimates)[-1].name] * len(state.layout.n_levels),

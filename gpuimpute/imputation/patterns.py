@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.special import xlogy
 
-from gpuimpute.imputation.state import FillState, Practice
+from gpuimpute.imputation.state import FillState, Links, Practice
 from gpuimpute.seeds import PRACTICE, spawn_seeds
 
 _MOST_COLUMNS = 2**11  # those with most gaps are searched; the search is quadratic in them
@@ -16,22 +14,6 @@ _LEAST_EXCESS = 0.15  # by which a column's gap must raise the chance of another
 _PARTNERS = 8
 _COPIES = 2  # of each row; a third gained under 1%
 _PRACTICE_CELLS = 2**23
-
-
-@dataclass(frozen=True)
-class Links:
-    """Which columns lack values in the same rows, well beyond chance. All on the host."""
-
-    blocks: np.ndarray  # (p,) int: linked columns share a number from 0; -1 for the rest
-    partners: np.ndarray  # (p, _PARTNERS) int64: those most often missing with it, padded with -1
-
-    @property
-    def linked(self) -> np.ndarray:
-        return self.blocks >= 0
-
-    @property
-    def n_blocks(self) -> int:
-        return int(self.blocks.max(initial=-1)) + 1
 
 
 def find_links(state: FillState) -> Links:
@@ -42,9 +24,11 @@ def find_links(state: FillState) -> Links:
     columns = np.sort(columns[np.argsort(-counts[columns], kind="stable")[:_MOST_COLUMNS]])
     blocks, partners = np.full(p, -1), np.full((p, _PARTNERS), -1)
     if len(columns) < 2:
-        return Links(blocks, partners)
+        return Links(blocks, partners[:, :0])
     # Sums of ones are exact in any order.
-    flags = state.gaps[:, backend.to_device(columns)].astype(np.float32 if n_rows < 2**24 else float)
+    flags = state.gaps[:, backend.to_device(columns)].astype(
+        np.float32 if n_rows < 2**24 else float
+    )
     both = backend.to_host(flags.T @ flags).astype(np.float64)
     own = counts[columns, None].astype(np.float64)
     cells = (both, own - both, own.T - both, n_rows - own - own.T + both)
@@ -60,7 +44,7 @@ def find_links(state: FillState) -> Links:
     order = np.argsort(-np.where(linked, excess, 0), axis=1, kind="stable")[:, :_PARTNERS]
     chosen = np.where(np.take_along_axis(linked, order, axis=1), columns[order], -1)
     partners[columns, : chosen.shape[1]] = chosen
-    return Links(blocks, partners)
+    return Links(blocks, partners[:, : (partners >= 0).sum(axis=1).max()])
 
 
 def draw_models(gaps: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
@@ -76,10 +60,10 @@ def draw_models(gaps: np.ndarray, count: int, rng: np.random.Generator) -> tuple
     return models, chosen, 1 / (gaps[models] / np.maximum(counts, 1)).sum(axis=1)
 
 
-def make_practice(state: FillState, links: Links) -> Practice | None:
+def make_practice(state: FillState) -> Practice | None:
     """Give each of a few copies of the rows the gaps of some of the blocks."""
     backend, xp, p = state.backend, state.backend.xp, state.values.shape[1]
-    if not links.n_blocks:
+    if not (links := state.links).n_blocks:
         return None
     rng = np.random.default_rng(spawn_seeds(state.seed, 1, PRACTICE))
     rows = state.some_rows(max(1000, _PRACTICE_CELLS // (_COPIES * p)), rng)
@@ -98,4 +82,4 @@ def make_practice(state: FillState, links: Links) -> Practice | None:
     origins, cells = backend.to_device(rows[places]), backend.to_device(hidden[copies, places])
     copied = FillState(backend, state.layout, xp.where(cells, np.nan, state.values[origins]))
     taken = backend.to_device(rows[models[copies, places]])
-    return Practice(links.linked, origins, taken, cells, copied)
+    return Practice(origins, taken, cells, copied)

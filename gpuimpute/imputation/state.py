@@ -63,6 +63,22 @@ class Source:
 ROUGH = Source("rough", usual_weight=0.0)
 
 
+@dataclass(frozen=True)
+class Links:
+    """Which columns lack values in the same rows, well beyond chance. All on the host."""
+
+    blocks: np.ndarray  # (p,) int: linked columns share a number from 0; -1 for the rest
+    partners: np.ndarray  # (p, k) int64: those most often missing with it, padded with -1
+
+    @property
+    def linked(self) -> np.ndarray:
+        return self.blocks >= 0
+
+    @property
+    def n_blocks(self) -> int:
+        return int(self.blocks.max(initial=-1)) + 1
+
+
 @dataclass
 class FillState:
     """Rows being filled. Arrays are (n, p), on the backend's device."""
@@ -85,7 +101,9 @@ class FillState:
     # observed or not, and owes nothing to that cell's own value.
     hints: list[Array] = field(default_factory=list)
     start: Array = None  # the hint that estimates each column best, for trees to correct
-    baseline: Array = None  # what a cell's level, group or neighbours alone suggest, or NaN
+    numbers: Array = None  # `values` with each level as its score, on the scale of `start`
+    centres: Array = None  # (p,): the means of `numbers`
+    links: Links = field(init=False)  # while fitting
     practice: Practice | None = None  # while fitting
     _given: Array = None  # `values` before wild cells were set aside
 
@@ -146,6 +164,17 @@ class FillState:
         self.answered |= taken
         self.estimates[source] = self.filled
 
+    def improve_start(self, source: Source, estimates: Array) -> None:
+        """Take `estimates` of every cell as the start, a hint, and the fill of the numbers."""
+        xp, numeric = self.backend.xp, self.backend.to_device(self.layout.n_levels == 0)
+        self.start = self.estimates[source] = xp.where(numeric, self.clip(estimates), estimates)
+        self.hints.append(self.start)
+        self.filled = xp.where(numeric & self.gaps, self.start, self.filled)
+
+    def lacks_partner(self, partners: Array) -> Array:
+        """(n, p) bool: the row lacks one of the column's (p, k) `partners`."""
+        return (self.gaps[:, partners] & (partners >= 0)).any(axis=2)
+
     def offer_shares(self, source: Source, rows: Array, columns: Array, shares: Array) -> None:
         """Record (m, levels) probabilities for m of the `category_gaps`."""
         xp, (all_rows, all_columns) = self.backend.xp, self.category_gaps
@@ -164,8 +193,6 @@ class FillState:
         """
         xp = self.backend.xp
         blank = (self.gaps | self.backend.to_device(~self.layout.predictors)).all(axis=1)[:, None]
-        if self.baseline is not None:
-            blank = blank & xp.isnan(self.baseline)
         fallback = self.gaps & (~self.answered | blank)
         filled = xp.where(fallback, self.estimates[ROUGH], self.filled)
         if self._given is None:
@@ -181,7 +208,6 @@ class Practice:
     They show a column's trees what can be known when the columns that go missing with it are gone.
     """
 
-    linked: np.ndarray  # host (p,) bool: the columns that may be hidden
     origins: Array  # (m,) int64: the row that each copies
     models: Array  # (m,) int64: the row whose gaps it took
     hidden: Array  # (m, p) bool

@@ -68,6 +68,11 @@ def check_positions(positions: Any, limit: int, what: str) -> None:
         check_whole(position, 0, limit - 1, what)
 
 
+def check_partners(partners: Any, n_columns: int) -> None:
+    check_array(partners, np.int64, (n_columns, None), "partners")
+    check_indices(partners + 1, n_columns + 1, "partners")
+
+
 def check_offsets(offsets: Any, n_runs: int, total: int, what: str) -> None:
     check_array(offsets, np.int64, (n_runs + 1,), what)
     require(offsets[0] == 0 and offsets[-1] == total and (offsets[1:] >= offsets[:-1]).all(), what)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuimpute.imputation.patterns import Links, draw_models
+from gpuimpute.imputation.patterns import draw_models
 from gpuimpute.imputation.scoring.resemblance import chances
 from gpuimpute.imputation.state import FillState
 
@@ -30,10 +30,10 @@ class Hiding:
 
 
 def _log_odds(
-    state: FillState, sample: np.ndarray, links: Links, rng: np.random.Generator
+    state: FillState, sample: np.ndarray, rng: np.random.Generator
 ) -> tuple[dict[int, np.ndarray], np.ndarray]:
     """Each row's log odds of lacking a column, over the usual, and `Hiding.unlike`."""
-    gaps, p = np.isnan(sample), sample.shape[1]
+    gaps, p, links = np.isnan(sample), sample.shape[1], state.links
     counts, unlike = gaps.sum(axis=0), np.zeros(p, bool)
     columns = np.flatnonzero((counts >= _FEWEST_GAPS) & (counts < len(sample)))
     columns = columns[np.argsort(-counts[columns], kind="stable")[:_MOST_SEARCHED]]
@@ -61,15 +61,13 @@ def _clashes(sample: np.ndarray) -> np.ndarray | None:
     return (2 + 10 * (points.T @ points) ** 2).round(3)  # type: ignore[no-any-return]
 
 
-def choose_hidden(
-    state: FillState, sample: np.ndarray, links: Links, rng: np.random.Generator
-) -> Hiding:
+def choose_hidden(state: FillState, sample: np.ndarray, rng: np.random.Generator) -> Hiding:
     """Hide cells of the (n, p) host `sample`: linked columns in real patterns, others singly.
 
     A row is the likelier to be chosen the more it resembles the rows that lack the column.
     """
-    gaps, (n_rows, p) = np.isnan(sample), sample.shape
-    log_odds, unlike = _log_odds(state, sample, links, rng)
+    gaps, (n_rows, p), links = np.isnan(sample), sample.shape, state.links
+    log_odds, unlike = _log_odds(state, sample, rng)
     clashes = _clashes(sample[:1000])
     hidden, weights = np.zeros((p, n_rows), bool), np.zeros((p, n_rows))
     penalties = np.zeros((p, n_rows))

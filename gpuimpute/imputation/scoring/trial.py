@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from gpuimpute.backend.types import Array
-from gpuimpute.imputation.patterns import Links, make_practice
+from gpuimpute.imputation.patterns import make_practice
 from gpuimpute.imputation.scoring.hiding import choose_hidden
 from gpuimpute.imputation.state import ROUGH, FillState, Source
 from gpuimpute.seeds import HIDING, spawn_seeds
@@ -28,7 +28,6 @@ class Trial:
     folds: np.ndarray  # a choice made on the other folds can be scored on this one
     weights: np.ndarray  # its say in its column's error; 0 if the real gaps are not like it
     unlike: np.ndarray  # (p,) bool: no observed cell is like the column's gaps
-    links: Links
     # What the learners leave for the report: the hidden cells' fills after each pass, their final
     # fills if those were chosen fold by fold, what fills each column, and the passes to be made.
     by_pass: list[np.ndarray] = field(default_factory=list)
@@ -69,15 +68,16 @@ class Trial:
         return self.weights * self.losses(fills) / np.where(rough > 0, rough, np.inf)[self.columns]
 
 
-def start_trial(state: FillState, links: Links, practises: bool) -> Trial:
+def start_trial(state: FillState, practises: bool) -> Trial:
     backend = state.backend
     rng = np.random.default_rng(spawn_seeds(state.seed, 1, HIDING))
     sample = state.sample(min(_TRIAL_ROWS, max(1000, _TRIAL_CELLS // state.values.shape[1])), rng)
-    hiding = choose_hidden(state, sample, links, rng)
+    hiding = choose_hidden(state, sample, rng)
     columns, rows = np.nonzero(hiding.hidden.T)
     truth = sample[rows, columns]
     sample[rows, columns] = np.nan
     tried = FillState(backend, state.layout, backend.to_device(sample), state.seed)
-    tried.practice = make_practice(tried, links) if practises else None
+    tried.links = state.links
+    tried.practice = make_practice(tried) if practises else None
     weights = hiding.weights[rows, columns]
-    return Trial(tried, rows, columns, truth, rows % N_FOLDS, weights, hiding.unlike, links)
+    return Trial(tried, rows, columns, truth, rows % N_FOLDS, weights, hiding.unlike)

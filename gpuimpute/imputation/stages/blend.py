@@ -36,7 +36,7 @@ class Blend(Stage):
     by_shares: bool
 
     def run(self, state: FillState) -> None:
-        xp, together = state.backend.xp, _together(state, self.partners)
+        xp, together = state.backend.xp, state.lacks_partner(self.partners)
         sources = {source.name: source for source in state.estimates}
         rows, columns = state.category_gaps
         mixed, shares = xp.zeros(state.values.shape), xp.zeros((len(rows), FEW_LEVELS))
@@ -56,23 +56,22 @@ class Blend(Stage):
         checks.check_type(self.by_shares, bool)
         checks.require({source.name for source in sources} >= set(self.sources), "sources")
         checks.check_finite(self.weights, (2, len(self.sources), p), "blend weights")
-        checks.check_array(self.partners, np.int64, (p, None), "partners")
-        checks.check_indices(self.partners + 1, p + 1, "partners")
+        checks.check_partners(self.partners, p)
 
     @staticmethod
     def upgrade(version: int, fields: Fields) -> Fields:
         names = ("linear" if name == "helper" else name for name in fields["sources"])
         weights = np.stack([fields["weights"]] * 2)
         partners = np.empty((weights.shape[-1], 0), np.int64)
-        return dict(sources=tuple(names), weights=weights, partners=partners, by_shares=False)
+        return {
+            "sources": tuple(names),
+            "weights": weights,
+            "partners": partners,
+            "by_shares": False,
+        }
 
     def __setstate__(self, fields: Fields) -> None:  # only pickles of release 0.1.0 have a state
         vars(self).update(self.upgrade(1, fields))
-
-
-def _together(state: FillState, partners: Array) -> Array:
-    """(n, p) bool: the row lacks one of the column's partners."""
-    return (state.gaps[:, partners] & (partners >= 0)).any(axis=2)
 
 
 def _shares(state: FillState, source: Source) -> Array:
@@ -125,7 +124,7 @@ class _Evidence:
         self.trial, self.sources, state = trial, sources, trial.state
         backend, layout = state.backend, state.layout
         self.n_levels, self.few = np.tile(layout.n_levels, 2), np.tile(layout.few_levels, 2)
-        p, together = len(partners), _together(state, backend.to_device(partners))
+        p, together = len(partners), state.lacks_partner(backend.to_device(partners))
         self.slots = trial.columns + p * trial.at_hidden(together)
         self.fills = np.column_stack([trial.at_hidden(state.estimates[s]) for s in sources])
         self.voted = self.few[self.slots]
@@ -144,7 +143,9 @@ class _Evidence:
 
     def products(self) -> np.ndarray:
         """G = the sum over cells of m m', where m holds the sources' misses in typical errors."""
-        misses = (self.fills - self.trial.truth[:, None]) * (self.n_levels[self.slots] == 0)[:, None]
+        misses = (self.fills - self.trial.truth[:, None]) * (self.n_levels[self.slots] == 0)[
+            :, None
+        ]
         terms = misses[:, :, None] * misses[:, None, :]
         off = self.shares - (self.trial.truth[self.voted, None, None] == np.arange(FEW_LEVELS))
         terms[self.voted] = np.einsum("csl,ctl->cst", off, off)
@@ -166,14 +167,18 @@ class _Evidence:
         pooled /= np.maximum(best, 1e-12)[..., None, None]
         evidence = products + _POOLED_CELLS * pooled + _USUAL_CELLS * _departures(sources, pooled)
         for_levels = np.array([source.for_categories for source in sources])
-        usable = np.broadcast_to(wanted & (for_levels | (self.n_levels == 0)[:, None]), evidence.shape[:3])
+        usable = np.broadcast_to(
+            wanted & (for_levels | (self.n_levels == 0)[:, None]), evidence.shape[:3]
+        )
         weights = _best_on_simplex(
             evidence.reshape(-1, *evidence.shape[2:]), usable.reshape(-1, len(sources))
         ).reshape(usable.shape)
 
         wrong = self.fills != self.trial.truth[:, None]
         wins = wrong[:, :1].astype(float) - wrong
-        leads = np.where(usable, self.sums(wins) - _CLEAR_WIN * np.sqrt(self.sums(wins**2)), -np.inf)
+        leads = np.where(
+            usable, self.sums(wins) - _CLEAR_WIN * np.sqrt(self.sums(wins**2)), -np.inf
+        )
         unscored = self.sums(np.ones(len(wins))) == 0
         chooses = (self.n_levels > 0) & ~self.few | unscored
         weights = np.where(chooses[..., None], np.eye(len(sources))[leads.argmax(axis=2)], weights)
@@ -197,8 +202,7 @@ class BlendLearner(Learner):
         # The first is preferred where the hidden cells do not tell them apart.
         first = max(sources, key=lambda source: source.usual_weight or 0.0)
         sources.sort(key=lambda source: source != first)
-        partners = trial.links.partners
-        self.partners = partners[:, : (partners >= 0).sum(axis=1).max()]
+        self.partners = partners = trial.state.links.partners
         evidence = _Evidence(trial, sources, self.partners)
         weights = evidence.fit(np.ones(len(sources), bool))
         trial.fills = evidence.blended(weights)
@@ -209,7 +213,7 @@ class BlendLearner(Learner):
         used = ~unused.all(axis=1)
         self.names = tuple(source.name for source, kept in zip(sources, used, strict=True) if kept)
         self.weights = both[:, used]
-        usual = self.weights[(partners[:, 0] >= 0).astype(int), :, np.arange(len(partners))]
+        usual = self.weights[(partners >= 0).any(axis=1).astype(int), :, np.arange(len(partners))]
         n_levels = trial.state.layout.n_levels
         trial.methods = [self._describe(*pair) for pair in zip(usual, n_levels, strict=True)]
 

@@ -73,7 +73,10 @@ class BoostedTrees(Stage):
             self.offer(state, scores)
 
     def check(self, layout: Layout, sources: set[Source]) -> None:
-        n_features, n_outputs = check_features(self.binning, self.unfilled, layout, sources), len(self.columns)
+        n_features, n_outputs = (
+            check_features(self.binning, self.unfilled, layout, sources),
+            len(self.columns),
+        )
         for column, level in zip(self.columns, self.levels, strict=True):
             checks.check_whole(column, 0, len(layout.n_levels) - 1, "boosted columns")
             n_levels = int(layout.n_levels[column])
@@ -189,7 +192,11 @@ class _Booster:
         backend, xp, learned = self.state.backend, self.state.backend.xp, self.learned
         with backend.stage("grow"):
             places, _ = learned.of(tuple(outputs.tolist()))
-            own, rows, scores = learned.outputs[places], learned.rows[places], learned.values[places]
+            own, rows, scores = (
+                learned.outputs[places],
+                learned.rows[places],
+                learned.values[places],
+            )
             # A probability that is past 0 or 1 on the right side needs no correction.
             scores = xp.where(backend.to_device(self.is_level)[own], xp.clip(scores, 0, 1), scores)
             missed = (self.truth[own, rows] - scores) / backend.to_device(self.scales)[own]
@@ -236,14 +243,22 @@ class BoostingLearner(Learner):
         booster = _Booster(state, self.predictors, state.to_model)
         asked, n_outputs = booster.asked, len(booster.columns)
         # Find each output's hidden cells among its gaps.
-        n_rows, sizes = len(state.values), np.bincount(trial.columns, minlength=len(self.predictors))
+        n_rows, sizes = (
+            len(state.values),
+            np.bincount(trial.columns, minlength=len(self.predictors)),
+        )
         outputs = np.repeat(np.arange(n_outputs), sizes[booster.columns])
-        cells = np.concatenate([np.arange(0), *(np.flatnonzero(trial.columns == j) for j in booster.columns)])
+        cells = np.concatenate(
+            [np.arange(0), *(np.flatnonzero(trial.columns == j) for j in booster.columns)]
+        )
         places = backend.xp.searchsorted(
-            asked.outputs * n_rows + asked.rows, backend.to_device(outputs * n_rows + trial.rows[cells])
+            asked.outputs * n_rows + asked.rows,
+            backend.to_device(outputs * n_rows + trial.rows[cells]),
         )
         is_level = booster.is_level[outputs]
-        truth = np.where(is_level, trial.truth[cells] == booster.levels[outputs], trial.truth[cells])
+        truth = np.where(
+            is_level, trial.truth[cells] == booster.levels[outputs], trial.truth[cells]
+        )
 
         def losses() -> np.ndarray:
             scores = backend.to_host(asked.values[places])
@@ -267,7 +282,10 @@ class BoostingLearner(Learner):
     def fit(self, state: FillState) -> list[Stage]:
         logger.info("Boosting")
         wanted = state.to_model & ~self.trial.unused.get(BOOSTED, np.False_)
-        booster, n_rounds = _Booster(state, self.predictors, wanted), self.n_rounds[wanted[self.columns]]
+        booster, n_rounds = (
+            _Booster(state, self.predictors, wanted),
+            self.n_rounds[wanted[self.columns]],
+        )
         most = n_rounds.max(initial=0)
         rounds = [booster.grow(np.flatnonzero(n_rounds > k), k, k == most - 1) for k in range(most)]
         booster.empty.offer(state, booster.asked)

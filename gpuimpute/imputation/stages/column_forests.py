@@ -76,7 +76,9 @@ class ColumnForests(Stage):
                     found = xp.where(xp.isnan(answers[:, 0]), np.nan, best)
                     if state.layout.few_levels[list(self.columns)].any():
                         few = backend.to_device(state.layout.few_levels)[columns[forests]]
-                        state.offer_shares(COLUMNWISE, rows[few], columns[forests][few], shares[few])
+                        state.offer_shares(
+                            COLUMNWISE, rows[few], columns[forests][few], shares[few]
+                        )
                 else:
                     start = state.filled if state.start is None else state.start
                     found = self.scales[forests] * answers[:, 0]

@@ -64,15 +64,15 @@ class Lessons:
     `unfilled` is (p,) bool; linked columns always are, or trees would lean on each other's fills.
     """
 
-    def __init__(self, state: FillState, unfilled: np.ndarray, practises: bool = True) -> None:
-        self.state, self.practice = state, state.practice if practises else None
+    def __init__(self, state: FillState, unfilled: np.ndarray) -> None:
+        self.state, self.practice = state, state.practice
         xp, n_levels = state.backend.xp, state.layout.n_levels
         self.truth, self.examples = state.values, state.examples
         self.start = state.filled if state.start is None else state.start
         if state.layout.allowed is not None:  # a fill would pass on what a barred column says
             unfilled = np.ones_like(unfilled)
         if (practice := self.practice) is not None:
-            unfilled = unfilled | practice.linked
+            unfilled = unfilled | state.links.linked
             self.truth = xp.concatenate([self.truth, self.truth[practice.origins]])
             self.examples = xp.concatenate([self.examples, practice.hidden])
             self.start = xp.concatenate([self.start, practice.state.start])

@@ -62,7 +62,9 @@ def _tame_ends(state: FillState) -> np.ndarray:
         far = (xp.abs(values[:, 1:] - values[:, :-1]) > _FAR * reach[:, :-1]) & (reach[:, :-1] > 0)
         far &= (reach[:, :1] > 0) | (inward[:, :-1] <= _FEW)
         first = far.argmax(axis=1)[:, None] + xp.arange(2)
-        ends.append(backend.to_host(xp.where(far.any(axis=1)[:, None], values[columns, first], np.nan)).T)
+        ends.append(
+            backend.to_host(xp.where(far.any(axis=1)[:, None], values[columns, first], np.nan)).T
+        )
     return np.where(state.layout.n_levels == 0, ends, np.nan)
 
 

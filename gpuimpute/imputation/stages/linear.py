@@ -6,6 +6,7 @@ and uses only observed cells. Its estimates start the fill, and the trees refine
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,11 @@ _LEVEL_ROWS = 30  # a rarer level gets no score, which would only repeat its own
 LINEAR = Source("linear", usual_weight=0.25, for_categories=False, n_hints=1)
 MEAN = Source("mean", usual_weight=0.0)
 _BLAS = ThreadpoolController()
+
+
+def one_thread() -> AbstractContextManager[object]:
+    """A sum that BLAS splits among threads would depend on their number."""
+    return _BLAS.limit(limits=1, user_api="blas")  # type: ignore[no-any-return]
 
 
 @stored("column group")
@@ -54,14 +60,11 @@ class LinearMixture(Stage):
     def run(self, state: FillState) -> None:
         backend, xp = state.backend, state.backend.xp
         with backend.stage("mixture"):
-            expected = self.expect(backend, state.layout, state.values)
             numeric = backend.to_device(state.layout.n_levels == 0)
-            # Unlike other estimates these hold in observed cells too, and score the categories.
-            state.estimates[LINEAR] = xp.where(numeric, state.clip(expected), expected)
-            state.start = state.estimates[LINEAR]
-            state.hints.append(state.start)
+            state.numbers, expected = self.expect(backend, state.layout, state.values)
+            state.centres = self.centres
+            state.improve_start(LINEAR, expected)
             state.estimates[MEAN] = xp.where(numeric & state.gaps, self.centres, state.filled)
-            state.filled = xp.where(numeric & state.gaps, state.estimates[LINEAR], state.filled)
 
     def check(self, layout: Layout, sources: set[Source]) -> None:
         n_levels = layout.n_levels
@@ -76,8 +79,8 @@ class LinearMixture(Stage):
             checks.check_positions(group.columns.tolist(), len(n_levels), "columns of a group")
             checks.check_mixture(group.mixture, len(group.columns))
 
-    def expect(self, backend: Backend, layout: Layout, values: Array) -> Array:
-        """Each cell's expectation given the other cells of its row that may inform it."""
+    def expect(self, backend: Backend, layout: Layout, values: Array) -> tuple[Array, Array]:
+        """Return `FillState.numbers`, and each one's expectation given the rest of its row."""
         xp, scores = backend.xp, self.standardise(backend, layout.n_levels, values)
 
         def given(known: Array) -> Array:
@@ -91,7 +94,8 @@ class LinearMixture(Stage):
         for column in layout.restricted.tolist():
             allowed = backend.to_device(layout.allowed[column])  # type: ignore[index]
             expected[:, column] = given(xp.where(allowed, scores, np.nan))[:, column]
-        return expected * self.scales + self.centres
+        numbers = xp.where(backend.to_device(layout.n_levels == 0), values, scores)
+        return numbers, expected * self.scales + self.centres
 
     def standardise(self, backend: Backend, n_levels: np.ndarray, values: Array) -> Array:
         xp, gaps = backend.xp, backend.xp.isnan(values)
@@ -142,15 +146,14 @@ def _score_levels(codes: np.ndarray, n_levels: int, others: np.ndarray) -> np.nd
     return (scores - centre) / scale
 
 
-def fit_linear(state: FillState, values: Array, informing: np.ndarray) -> LinearMixture:
-    """Fit a sample of (n, p) `values`. Columns outside `informing` are expected at their mean."""
+def _fit(state: FillState, informing: np.ndarray) -> LinearMixture:
+    """Fit a sample of the rows. Columns outside `informing` are expected at their mean."""
     backend, n_levels = state.backend, state.layout.n_levels
     host = CpuBackend(backend.n_jobs)
     rng = np.random.default_rng(spawn_seeds(state.seed, 1, LINEAR_STREAM))
     most = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(n_levels)))
-    # One thread, because a sum that BLAS splits among threads depends on their number.
-    with backend.stage("mixture"), _BLAS.limit(limits=1, user_api="blas"):
-        sample, is_category = state.sample(most, rng, values), n_levels > 0
+    with backend.stage("mixture"), one_thread():
+        sample, is_category = state.sample(most, rng), n_levels > 0
         # Until it has scores, a category counts as its mode against the rest.
         scores, centres, scales = _standardised(
             np.where(is_category, np.minimum(sample, 1), sample)
@@ -174,7 +177,7 @@ class LinearLearner(Learner):
     informing: np.ndarray  # (p,) bool
 
     def fit(self, state: FillState) -> list[Stage]:
-        self.stage = fit_linear(state, state.values, self.informing)
+        self.stage = _fit(state, self.informing)
         return run_with_practice(self.stage, state)
 
     def related_columns(self, state: FillState, most: int) -> np.ndarray:
@@ -191,7 +194,7 @@ class LinearLearner(Learner):
             n_rows = max(1000, _SAMPLE_CELLS // n_columns)
             points = np.nan_to_num(state.sample(n_rows, np.random.default_rng(0), scores))
             others, parts = points[:, candidates], []
-            with _BLAS.limit(limits=1, user_api="blas"):
+            with one_thread():
                 for first in range(0, n_columns, 256):
                     strength = np.abs(points[:, first : first + 256].T @ others)
                     if allowed is not None:

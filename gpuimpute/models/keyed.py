@@ -1,0 +1,71 @@
+"""Sums and modes of the rows that share a whole-number key, exact on either device."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuimpute.backend import Backend
+from gpuimpute.backend.types import Array
+
+# Values are summed as integers, so that the order of a sum cannot matter. A running sum may wrap
+# around, but a stretch of up to 2**26 rows fits in 63 bits.
+_UNIT, _LARGEST = 2.0**32, 16.0
+
+
+class Totals:
+    """Running sums down the columns of an (n, p) matrix, in which NaN counts for nothing."""
+
+    def __init__(self, backend: Backend, matrix: Array) -> None:
+        self.xp = xp = backend.xp
+        seen, first = ~xp.isnan(matrix), xp.zeros((1, matrix.shape[1]), np.int32)
+        whole = xp.rint(xp.where(seen, xp.clip(matrix, -_LARGEST, _LARGEST), 0.0) * _UNIT)
+        self._sums = xp.cumsum(xp.concatenate([first, whole.astype(np.int64)]), axis=0)
+        self.counts = xp.cumsum(xp.concatenate([first, seen]), axis=0, dtype=np.int32)
+
+    def over(
+        self, span: tuple[Array, Array], less: tuple[Array, Array] | None = None
+    ) -> tuple[Array, Array]:
+        """The (m, p) sums and counts of rows start <= i < stop, without those of `less`.
+
+        A span is a pair of starts and stops, each (m,), or (m, p) if they differ by column.
+        """
+        found = []
+        for running in (self._sums, self.counts):
+            total = pick(self.xp, running, span[1]) - pick(self.xp, running, span[0])
+            if less is not None:
+                total -= pick(self.xp, running, less[1]) - pick(self.xp, running, less[0])
+            found.append(total)
+        return found[0] / _UNIT, found[1]
+
+
+def pick(xp: Array, matrix: Array, rows: Array) -> Array:
+    """Whole rows for (m,) `rows`; each column's own for (m, p) ones."""
+    return matrix[rows] if rows.ndim == 1 else matrix[rows, xp.arange(matrix.shape[1])]
+
+
+def spans(
+    xp: Array, ordered: Array, first: Array, last: Array | None = None
+) -> tuple[Array, Array]:
+    """Where the keys from `first` to `last` start and stop in the `ordered` keys."""
+    last = first if last is None else last
+    return xp.searchsorted(ordered, first), xp.searchsorted(ordered, last, side="right")
+
+
+def modes(backend: Backend, keys: Array, n_keys: int, codes: Array) -> tuple[Array, Array]:
+    """Return each key's most frequent code in each column, and its count, both (n_keys, q).
+
+    `keys` is (n,) int64, negative for none, and `codes` is (n, q) float64 with NaN for gaps.
+    The lowest code wins a tie. A key that has no code gets NaN.
+    """
+    xp, q = backend.xp, codes.shape[1]
+    rows, columns = xp.nonzero(~xp.isnan(codes) & (keys >= 0)[:, None])
+    best, counts = xp.full(n_keys * q, np.nan), xp.zeros(n_keys * q, np.int64)
+    if len(rows):
+        found = codes[rows, columns].astype(np.int64)
+        width = int(found.max()) + 1
+        pairs, sizes = xp.unique((keys[rows] * q + columns) * width + found, return_counts=True)
+        cells = pairs // width
+        order = xp.argsort(cells * (len(codes) + 1) - sizes, kind="stable")
+        winners = order[xp.unique(cells, return_index=True)[1]]
+        best[cells[winners]], counts[cells[winners]] = pairs[winners] % width, sizes[winners]
+    return best.reshape(n_keys, q), counts.reshape(n_keys, q)
