@@ -18,6 +18,9 @@ from gpuimpute.imputation.state import FillState
 from gpuimpute.progress import logger
 
 
+_NEARLY_ALL = 0.9  # of a column's gaps: an error that holds only for the others would mislead
+
+
 @dataclass
 class FittedMethod:
     """Errors are (p,), in encoded units; NaN where nothing could be hidden."""
@@ -28,6 +31,7 @@ class FittedMethod:
     errors: np.ndarray
     baseline_errors: np.ndarray
     history: list[float] = field(default_factory=list)  # relative held-out loss after each pass
+    unlike: np.ndarray | None = None  # the share of the gaps for which `errors` does not hold
 
 
 def fit_method(learners: list[Learner], state: FillState) -> FittedMethod:
@@ -48,9 +52,10 @@ def fit_method(learners: list[Learner], state: FillState) -> FittedMethod:
         stages + [stage for learner in learners for stage in learner.fit(state)],
         trial.methods or [list(trial.state.estimates)[-1].name] * len(state.layout.n_levels),
         trial.n_iter,
-        np.where(trial.unlike, np.nan, trial.errors(fills)),
+        np.where(trial.unlike > _NEARLY_ALL, np.nan, trial.errors(fills)),
         trial.errors(rough),
         [1.0, *history] if history else [],
+        trial.unlike,
     )
 
 

@@ -26,7 +26,7 @@ class Hiding:
 
     hidden: np.ndarray  # (n, p) bool
     weights: np.ndarray  # (n, p) float64: a hidden cell's say in its column's error
-    unlike: np.ndarray  # (p,) bool: most of the column's gaps are in rows unlike the observed ones
+    unlike: np.ndarray  # (p,): the share of the column's gaps in rows unlike all that have it
 
 
 def _log_odds(
@@ -34,7 +34,7 @@ def _log_odds(
 ) -> tuple[dict[int, np.ndarray], np.ndarray]:
     """Each row's log odds of lacking a column, over the usual, and `Hiding.unlike`."""
     gaps, p, links = np.isnan(sample), sample.shape[1], state.links
-    counts, unlike = gaps.sum(axis=0), np.zeros(p, bool)
+    counts, unlike = gaps.sum(axis=0), np.zeros(p)
     columns = np.flatnonzero((counts >= _FEWEST_GAPS) & (counts < len(sample)))
     columns = columns[np.argsort(-counts[columns], kind="stable")[:_MOST_SEARCHED]]
     if not len(columns):
@@ -46,7 +46,7 @@ def _log_odds(
     found = chances(state.backend, sample, state.layout.n_levels, events, usable, rng)
     rates = events.mean(axis=1, keepdims=True)
     certain = found > _CERTAIN + (1 - _CERTAIN) * rates
-    unlike[columns] = (certain & events).sum(axis=1) > counts[columns] / 2
+    unlike[columns] = (certain & events).sum(axis=1) / counts[columns]
     odds = found / np.maximum(1 - found, 1e-9) * (1 - rates) / rates
     return dict(zip(columns.tolist(), np.log(odds.clip(0.05, _MOST_ODDS)), strict=True)), unlike
 

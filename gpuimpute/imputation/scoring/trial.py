@@ -27,7 +27,7 @@ class Trial:
     truth: np.ndarray
     folds: np.ndarray  # a choice made on the other folds can be scored on this one
     weights: np.ndarray  # its say in its column's error; 0 if the real gaps are not like it
-    unlike: np.ndarray  # (p,) bool: no observed cell is like the column's gaps
+    unlike: np.ndarray  # (p,): the share of the column's gaps that no observed cell is like
     # What the learners leave for the report: the hidden cells' fills after each pass, their final
     # fills if those were chosen fold by fold, what fills each column, and the passes to be made.
     by_pass: list[np.ndarray] = field(default_factory=list)

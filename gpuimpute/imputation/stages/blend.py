@@ -111,7 +111,8 @@ def _departures(sources: list[Source], pooled: np.ndarray) -> np.ndarray:
     """
     usual = np.array([source.usual_weight for source in sources])
     usual, mean = usual / usual.sum(), np.eye(len(sources))[sources.index(MEAN)]
-    skill = 1 - usual @ pooled @ usual / np.maximum(mean @ pooled @ mean, 1e-300)
+    plain = np.maximum(mean @ pooled @ mean, 1e-300)
+    skill = 1 - np.minimum(usual @ pooled @ usual, plain) / plain
     trust = np.clip(10 * skill, 0, 1)[..., None]
     departure = np.eye(len(sources)) - (trust * usual + (1 - trust) * mean)[..., None]
     return departure.swapaxes(-1, -2) @ departure  # type: ignore[no-any-return]
@@ -137,7 +138,7 @@ class _Evidence:
         """(N_FOLDS + 1, slots, ...) sums of `terms`: without each fold in turn, then of all."""
         keys, size = self.trial.folds * len(self.few) + self.slots, (N_FOLDS + 1) * len(self.few)
         flat = terms.reshape(len(terms), int(np.prod(terms.shape[1:])))
-        by_fold = np.column_stack([np.bincount(keys, term, size) for term in flat.T])
+        by_fold = np.array([np.bincount(keys, term, size) for term in flat.T], np.float64).T
         by_fold = by_fold.reshape(N_FOLDS + 1, len(self.few), *terms.shape[1:])
         return by_fold.sum(axis=0) - by_fold  # type: ignore[no-any-return]
 
@@ -155,8 +156,8 @@ class _Evidence:
         units = np.maximum(typical, squares.min(axis=1) / _GROSS_MISS**2)
         return self.sums(terms / units[:, None, None])
 
-    def fit(self, wanted: np.ndarray) -> np.ndarray:
-        """Return (N_FOLDS + 1, slots, sources) weights for the sources in bool `wanted`."""
+    def fit(self) -> np.ndarray:
+        """Return (N_FOLDS + 1, slots, sources) weights."""
         sources, products = self.sources, self.products()
         # Each slot has one say in the pool of its kind, however badly some source does on it.
         says = products / np.maximum(np.trace(products, axis1=2, axis2=3), 1e-300)[..., None, None]
@@ -168,7 +169,7 @@ class _Evidence:
         evidence = products + _POOLED_CELLS * pooled + _USUAL_CELLS * _departures(sources, pooled)
         for_levels = np.array([source.for_categories for source in sources])
         usable = np.broadcast_to(
-            wanted & (for_levels | (self.n_levels == 0)[:, None]), evidence.shape[:3]
+            for_levels | (self.n_levels == 0)[:, None], evidence.shape[:3]
         )
         weights = _best_on_simplex(
             evidence.reshape(-1, *evidence.shape[2:]), usable.reshape(-1, len(sources))
@@ -204,7 +205,7 @@ class BlendLearner(Learner):
         sources.sort(key=lambda source: source != first)
         self.partners = partners = trial.state.links.partners
         evidence = _Evidence(trial, sources, self.partners)
-        weights = evidence.fit(np.ones(len(sources), bool))
+        weights = evidence.fit()
         trial.fills = evidence.blended(weights)
 
         both = weights[-1].reshape(2, len(partners), len(sources)).swapaxes(1, 2)
