@@ -12,6 +12,7 @@ A suite is a module named in ``SUITES`` with two functions:
 SUITES = (
     "paper",
     "accuracy",
+    "patterns",
     "peers",
     "rfimpute",
     "forest",

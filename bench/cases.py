@@ -30,9 +30,7 @@ class Case:
         frame = frame.iloc[:: self.every]
         if context.quick:
             frame = frame.iloc[:: max(1, len(frame) // 150)]
-        frame = frame.loc[:, frame.nunique() > 1].reset_index(drop=True)
-        numeric = frame.select_dtypes("number").columns
-        frame = frame.astype({c: "float64" if c in numeric else "category" for c in frame})
+        frame = typed(frame.loc[:, frame.nunique() > 1])
         return frame, np.random.RandomState(0).random_sample(frame.shape) < self.rate
 
 
@@ -80,6 +78,13 @@ UNSEEN = (
     Case("income"),
 )
 BY_NAME = {case.name: case for case in MAIN + OTHER + UNSEEN}
+
+
+def typed(frame: pd.DataFrame) -> pd.DataFrame:
+    """Make every column float64 or a category, and number the rows from 0."""
+    numeric = frame.select_dtypes("number").columns
+    types = {name: "float64" if name in numeric else "category" for name in frame}
+    return frame.astype(types).reset_index(drop=True)
 
 
 def categorical(frame: pd.DataFrame) -> list[str]:

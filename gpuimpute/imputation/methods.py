@@ -17,7 +17,6 @@ from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.state import FillState
 from gpuimpute.progress import logger
 
-
 _NEARLY_ALL = 0.9  # of a column's gaps: an error that holds only for the others would mislead
 
 

@@ -86,7 +86,7 @@ def choose_hidden(state: FillState, sample: np.ndarray, rng: np.random.Generator
     n_observed = n_rows - gaps.sum(axis=0)
     most = np.minimum(_MOST_HIDDEN * n_observed, _CELLS_A_COLUMN).astype(int)
     for block in range(links.n_blocks):
-        columns = np.flatnonzero(links.blocks == block)
+        columns = np.flatnonzero(links.blocks == block).tolist()
         count = min(int(_ROWS_A_BLOCK * n_rows), 3 * _CELLS_A_COLUMN)
         if not (count and gaps[:, columns].any()):
             continue

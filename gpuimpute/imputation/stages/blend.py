@@ -168,9 +168,7 @@ class _Evidence:
         pooled /= np.maximum(best, 1e-12)[..., None, None]
         evidence = products + _POOLED_CELLS * pooled + _USUAL_CELLS * _departures(sources, pooled)
         for_levels = np.array([source.for_categories for source in sources])
-        usable = np.broadcast_to(
-            for_levels | (self.n_levels == 0)[:, None], evidence.shape[:3]
-        )
+        usable = np.broadcast_to(for_levels | (self.n_levels == 0)[:, None], evidence.shape[:3])
         weights = _best_on_simplex(
             evidence.reshape(-1, *evidence.shape[2:]), usable.reshape(-1, len(sources))
         ).reshape(usable.shape)
