@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpuimpute.backend import Backend
+from gpuimpute.backend.types import MAX_TREES
 from gpuimpute.errors import DeviceError, InputError
 from gpuimpute.imputation.base import Imputer
 from gpuimpute.imputation.docstrings import with_shared_docs
@@ -122,7 +123,7 @@ class ColumnwiseImputer(Imputer):
 
     def __init__(
         self,
-        n_estimators: int = 48,
+        n_estimators: int = 32,
         *,
         max_iter: int = 4,
         categorical: Columns = None,
@@ -143,7 +144,7 @@ class ColumnwiseImputer(Imputer):
     def learners(self, state: FillState) -> list[Learner]:
         n_trees = check_count("n_estimators", self.n_estimators)
         max_iter = check_count("max_iter", self.max_iter)
-        linear = LinearLearner(state.layout.predictors)
+        linear = LinearLearner(state.layout.predictors, twice=True)
         return [
             FenceLearner(),
             RoughLearner(),
@@ -164,7 +165,7 @@ class AutoImputer(ColumnwiseImputer):
     Parameters
     ----------
     n_estimators, max_iter : int
-        As for `ColumnwiseImputer`.
+        As for `ColumnwiseImputer`. The proximity forest has three times as many trees.
     forest : "auto", "cuml" or "native"
         "cuml" grows the proximity forest with cuML's best splits. The others use random splits.
     {roles}
@@ -188,7 +189,7 @@ class AutoImputer(ColumnwiseImputer):
 
     def __init__(
         self,
-        n_estimators: int = 48,
+        n_estimators: int = 32,
         *,
         max_iter: int = 4,
         forest: str = "auto",
@@ -213,7 +214,8 @@ class AutoImputer(ColumnwiseImputer):
         rule = Rule(n_neighbors=20, by_size=True)
         settings = ProximitySettings(rule, splitter="best" if cuml else "random", cuml=cuml)
         *sources, blend = super().learners(state)
-        return [*sources, OnePassLearner(settings, self.n_estimators), blend]
+        n_trees = min(3 * self.n_estimators, MAX_TREES)
+        return [*sources, OnePassLearner(settings, n_trees), blend]
 
 
 @stored("proximity imputer", version=2)

@@ -87,12 +87,12 @@ def _error(host: CpuBackend, estimate: _Estimate, scores: np.ndarray) -> float:
 
 
 def fit_mixture(
-    host: CpuBackend, scores: np.ndarray, is_category: np.ndarray, rng: np.random.Generator
+    host: CpuBackend, scores: np.ndarray, is_category: np.ndarray, rng: np.random.Generator, fineness: int = 1
 ) -> Mixture:
     """Fit (n, d) standardised `scores`, whose rows are in random order and whose gaps are NaN.
 
-    One component is fitted, then as many as the rows support. The larger model is kept only if it
-    predicts rows that neither has seen clearly better.
+    One component is fitted, then `fineness` times as many as the rows support well. The larger
+    model is kept only if it predicts rows that neither has seen clearly better.
     """
     n_rows, d = scores.shape
     seen, unseen = scores[: n_rows - n_rows // 6], scores[n_rows - n_rows // 6 :]
@@ -104,7 +104,7 @@ def fit_mixture(
     # The first steps only remove the bias of starting from mean-filled rows: a few rows will do.
     single = _improve(host, _improve(host, single, seen[: 20 * d + 500], weak, 3), seen, weak, 1)
 
-    n_components = min(n_rows // (_ROWS_A_COLUMN * d), MAX_COMPONENTS)
+    n_components = int(min(n_rows / (_ROWS_A_COLUMN * d), MAX_COMPONENTS) * fineness)
     if n_components > 1 and d > 1:
         shared = single.covariances[0] / 2
         local = _Prior(shared, d / 2, np.diag(_RIDGE + _CATEGORY_VARIANCE * is_category))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuimpute.backend.types import Array, Forest
+from gpuimpute.backend.types import Array, Forest, Splitter
 from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.stages.features import (
@@ -33,8 +33,6 @@ _ROUNDS, _TREES, _RATE = 16, 4, 0.4
 _DEPTH, _LEAF_ROWS, _BAG = 7, 10, 0.6
 _PATIENCE, _LEAST_GAIN = 2, 0.003
 _FEWEST_GAPS = 20
-_SLOPE = 1.0
-_SPLITTER = "random"
 _ROWS_A_TREE = 2**15
 _SCORES = 2**24  # outputs times rows
 
@@ -164,6 +162,9 @@ class _Booster:
         self.levels = (ranks + 1) * self.is_level
         self.lessons, self.predictors = lessons, lessons.columns(predictors)[columns]
         self.bins = lessons.bins()
+        # Best splits take twice as long. They pay for levels, and for gaps that come together.
+        pays = layout.few_levels.any() or state.links.n_blocks
+        self.splitter: Splitter = "best" if pays else "random"
 
         on_device, levels = backend.to_device(columns), backend.to_device(self.levels)
         truth = lessons.truth[:, on_device]
@@ -177,7 +178,7 @@ class _Booster:
             tuple(columns.tolist()),
             tuple(self.levels.tolist()),
             backend.to_device(np.where(self.is_level, priors, 0.0)),
-            backend.to_device(np.where(self.is_level, 0.0, _SLOPE)),
+            backend.to_device(np.where(self.is_level, 0.0, 1.0)),
             backend.to_device(self.scales * _RATE),
             lessons.binning,
             lessons.unfilled,
@@ -220,7 +221,7 @@ class _Booster:
                 bag=np.minimum(_BAG, _ROWS_A_TREE / n_examples),
                 min_leaf=_LEAF_ROWS,
                 max_depth=_DEPTH,
-                splitter=_SPLITTER,
+                splitter=self.splitter,
             )
             one = Round(tuple(outputs.tolist()), backend.grow(self.bins, batch))
         with backend.stage("predict"):

@@ -127,7 +127,9 @@ class ColumnGrower:
         # A weak linear model has partly memorised the rows, and would crowd out better splits.
         offered = (self.linear_explained > _GOOD_LINEAR) | (n_levels > 0)
         self.predictors = self.lessons.columns(predictors, offered)
-        self.min_splits = np.where(n_levels > 0, 8, 5)
+        # The more of a column is noise, the less is gained by splitting a small node.
+        by_noise = 5 + 25 * (1 - self.explained) ** 2
+        self.min_splits = np.where(n_levels > 0, 16, by_noise).astype(int)
 
     def grow_pass(
         self, wanted: np.ndarray, n_trees: int, number: int

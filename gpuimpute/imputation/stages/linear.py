@@ -15,6 +15,7 @@ from threadpoolctl import ThreadpoolController
 from gpuimpute.backend import Backend
 from gpuimpute.backend.cpu.backend import CpuBackend
 from gpuimpute.backend.types import MIXTURE_COLUMNS, Array, Mixture
+from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage, move, run_with_practice
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
 from gpuimpute.models.mixture import fit_mixture
@@ -45,6 +46,26 @@ class ColumnGroup:
     mixture: Mixture
 
 
+def expect_by_groups(backend: Backend, groups: tuple[ColumnGroup, ...], scores: Array) -> Array:
+    """Each cell's expectation given the rest of its row, averaged over the groups that hold it."""
+    xp = backend.xp
+    expected, counts = xp.zeros(scores.shape), xp.zeros(scores.shape[1])
+    for group in groups:
+        own = xp.ascontiguousarray(scores[:, group.columns])
+        expected[:, group.columns] += backend.expect(group.mixture, own)
+        counts[group.columns] += 1
+    return expected / xp.maximum(counts, 1)
+
+
+def check_groups(groups: tuple[ColumnGroup, ...], n_columns: int) -> None:
+    checks.check_type(groups, tuple)
+    for group in groups:
+        checks.check_type(group, ColumnGroup)
+        checks.check_array(group.columns, np.int64, (None,), "a group's columns")
+        checks.check_positions(group.columns.tolist(), n_columns, "columns of a group")
+        checks.check_mixture(group.mixture, len(group.columns))
+
+
 @stored("linear mixture")
 @dataclass(frozen=True)
 class LinearMixture(Stage):
@@ -72,28 +93,17 @@ class LinearMixture(Stage):
         checks.check_finite(self.scales, n_levels.shape, "scales")
         checks.require((self.scales > 0).all(), "scales")
         checks.check_finite(self.level_scores, (int(n_levels.sum()),), "level scores")
-        checks.check_type(self.groups, tuple)
-        for group in self.groups:
-            checks.check_type(group, ColumnGroup)
-            checks.check_array(group.columns, np.int64, (None,), "a group's columns")
-            checks.check_positions(group.columns.tolist(), len(n_levels), "columns of a group")
-            checks.check_mixture(group.mixture, len(group.columns))
+        check_groups(self.groups, len(n_levels))
 
     def expect(self, backend: Backend, layout: Layout, values: Array) -> tuple[Array, Array]:
         """Return `FillState.numbers`, and each one's expectation given the rest of its row."""
         xp, scores = backend.xp, self.standardise(backend, layout.n_levels, values)
 
-        def given(known: Array) -> Array:
-            expected = xp.zeros(scores.shape)
-            for group in self.groups:
-                own = xp.ascontiguousarray(known[:, group.columns])
-                expected[:, group.columns] = backend.expect(group.mixture, own)
-            return expected
-
-        expected = given(scores)
+        expected = expect_by_groups(backend, self.groups, scores)
         for column in layout.restricted.tolist():
             allowed = backend.to_device(layout.allowed[column])  # type: ignore[index]
-            expected[:, column] = given(xp.where(allowed, scores, np.nan))[:, column]
+            known = xp.where(allowed, scores, np.nan)
+            expected[:, column] = expect_by_groups(backend, self.groups, known)[:, column]
         numbers = xp.where(backend.to_device(layout.n_levels == 0), values, scores)
         return numbers, expected * self.scales + self.centres
 
@@ -116,7 +126,7 @@ def _standardised(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return (sample - centres) / scales, centres, scales
 
 
-def _related_groups(scores: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
+def related_groups(scores: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
     """Split `columns` into groups, each a first column and those most correlated with it."""
     groups, points = [], np.nan_to_num(scores)
     for left in range(-(-len(columns) // MIXTURE_COLUMNS), 0, -1):
@@ -146,7 +156,7 @@ def _score_levels(codes: np.ndarray, n_levels: int, others: np.ndarray) -> np.nd
     return (scores - centre) / scale
 
 
-def _fit(state: FillState, informing: np.ndarray) -> LinearMixture:
+def _fit(state: FillState, informing: np.ndarray, twice: bool) -> LinearMixture:
     """Fit a sample of the rows. Columns outside `informing` are expected at their mean."""
     backend, n_levels = state.backend, state.layout.n_levels
     host = CpuBackend(backend.n_jobs)
@@ -160,7 +170,7 @@ def _fit(state: FillState, informing: np.ndarray) -> LinearMixture:
         )
         centres[is_category], scales[is_category] = 0.0, 1.0
         level_scores, groups = [np.zeros(count) for count in n_levels], []
-        for columns in _related_groups(scores, np.flatnonzero(informing)):
+        for columns in related_groups(scores, np.flatnonzero(informing)):
             for column in columns[is_category[columns]]:
                 others, codes = scores[:, columns[columns != column]], sample[:, column]
                 level_scores[column] = _score_levels(codes, n_levels[column], others)
@@ -168,6 +178,9 @@ def _fit(state: FillState, informing: np.ndarray) -> LinearMixture:
                 scores[observed, column] = level_scores[column][codes[observed].astype(int)]
             own = np.ascontiguousarray(scores[:, columns])
             groups.append(ColumnGroup(columns, fit_mixture(host, own, is_category[columns], rng)))
+            if twice:
+                finer = fit_mixture(host, rng.permutation(own), is_category[columns], rng, 2)
+                groups.append(ColumnGroup(columns, finer))
         stage = LinearMixture(centres, scales, np.concatenate(level_scores), tuple(groups))
         return move(stage, backend.to_device)
 
@@ -175,9 +188,15 @@ def _fit(state: FillState, informing: np.ndarray) -> LinearMixture:
 @dataclass
 class LinearLearner(Learner):
     informing: np.ndarray  # (p,) bool
+    # Average two mixtures, one with twice the components. The trial makes do with the first.
+    twice: bool = False
+
+    def rehearse(self, trial: Trial) -> None:
+        self.stage = _fit(trial.state, self.informing, False)
+        run_with_practice(self.stage, trial.state)
 
     def fit(self, state: FillState) -> list[Stage]:
-        self.stage = _fit(state, self.informing)
+        self.stage = _fit(state, self.informing, self.twice)
         return run_with_practice(self.stage, state)
 
     def related_columns(self, state: FillState, most: int) -> np.ndarray:
