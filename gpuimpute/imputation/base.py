@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.filling import Filled, run_stages, write_fills
 from gpuimpute.imputation.memory import check_fill, check_fit
-from gpuimpute.imputation.methods import FittedMethod, error_table, fit_method
+from gpuimpute.imputation.methods import NOTHING, FittedMethod, error_tables, fit_method, with_neighbours
 from gpuimpute.imputation.roles import Description, Roles
 from gpuimpute.imputation.saving import save_imputer
 from gpuimpute.imputation.stages.base import Learner, move
@@ -29,6 +29,7 @@ from gpuimpute.seeds import SeedLike, resolve_seed
 from gpuimpute.table import (
     MAX_COLUMNS,
     MAX_FIT_ROWS,
+    Columns,
     Table,
     TableLike,
     align,
@@ -37,10 +38,21 @@ from gpuimpute.table import (
     restore,
 )
 from gpuimpute.table.limits import check_limit
-from gpuimpute.table.sample import sample_rows
+from gpuimpute.imputation.sampling import rows_to_fit
+from gpuimpute.imputation.series.order import Order
+from gpuimpute.imputation.stages.rough import RoughLearner
+from gpuimpute.rules.rows import Rows
+from gpuimpute.rules.written import RulesLike
 from gpuimpute.tags import Fields
 
 __all__ = ["Filled", "Imputer"]
+
+
+class _Done(NamedTuple):
+    rows: Rows
+    order: Order | None
+    filled: Array
+    fallback: Array  # bool: the cells that got the rough fix
 
 
 class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -52,6 +64,12 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
     random_state: SeedLike
     n_jobs: int | None
     verbose: bool
+    # An imputer that release 0.1.0 pickled has none of these.
+    group: Columns = None
+    time: Columns = None
+    look_ahead: bool = True
+    ignore: Columns = None
+    rules: RulesLike = None
     # How the fitted file spelled each column, so that new files are read and filled alike.
     csv_styles_: dict[str, Fields] | None = None
 
@@ -66,6 +84,12 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         """
         table = as_table(X)
         self._fit(table, self._labels(table, y), row_ids, keep_model=True, will_fill=False)
+        return self
+
+    def fit_sample(self, X: TableLike, extra: np.ndarray) -> Self:
+        """`fit` on a `table.sample.Sample` that was drawn elsewhere, as from a file."""
+        table = as_table(X)
+        self._fit(table, self._labels(table, None), None, True, will_fill=False, extra=extra)
         return self
 
     def fit_transform(
@@ -83,6 +107,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         if filled.n_left:
             gap_counts = table.gap_counts()[align(table, self.schema_)]
             self._roles.warn_of_skipped(self.schema_, gap_counts)
+        filled.warn()
         return self._as_output(table, filled.table)
 
     def fit_fill(
@@ -94,7 +119,10 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
     ) -> Filled:
         """`fit_transform` with counts. ``keep_model=False`` is faster but rules out `transform`."""
         table = as_table(X)
-        return self._write(table, *self._fit(table, self._labels(table, y), row_ids, keep_model))
+        filled = self._fit(table, self._labels(table, y), row_ids, keep_model)
+        assert filled is not None
+        filled.warn()
+        return filled
 
     def fill(self, X: TableLike) -> Filled:
         """`transform` with counts."""
@@ -105,8 +133,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
                 f"X has {table.n_columns} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input, which are matched by position"
             )
-        backend = self._backend()
-        return self._write(table, backend, *self._fill(table, None, backend))
+        return self._write(self._fill(table, None, self._backend()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted imputer to a path or URL, atomically. `gpuimpute.load` reads it."""
@@ -120,6 +147,8 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         if "layout_" in stored:
             parts = [stored.pop(name) for name in ("schema_", "label_schema_", "layout_")]
             stored["description_"] = Description(*parts, tuple(stored.pop("filled_columns_")))  # type: ignore[call-arg,arg-type]
+        if "errors_" in stored:
+            stored.setdefault("unlike_", stored["errors_"]["error"].rename("unlike") * np.nan)
         return stored
 
     def __setstate__(self, state: Fields) -> None:  # from release 0.1.0, or of a subclass
@@ -155,53 +184,66 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         row_ids: ArrayLike | None,
         keep_model: bool,
         will_fill: bool = True,
-    ) -> tuple[Backend, Array, Array]:
-        """Fit. If `will_fill`, return the filled matrix and the cells that got the rough fix."""
+        extra: np.ndarray | None = None,
+    ) -> Filled | None:
         # A fit that fails must not leave old stages beside a new schema.
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
-        roles, backend, will_fill = self._roles, self._backend(), will_fill or labels is not None
-        self._check_size(table, backend, will_fill)
+        backend, fills_labels = self._backend(), labels is not None
+        self._check_size(table, backend, will_fill or fills_labels)
         self.seed_, self.device_ = resolve_seed(self.random_state), backend.description
         self.forest_, self.csv_styles_ = "native", styles_in(table.native)
+        with backend.stage("sample"):
+            sample = rows_to_fit(table, self._roles, self.max_fit_rows, row_ids, self.seed_)
+        if sample is None:
+            done = self._learn(table, table, labels, backend, keep_model, extra)
+        else:
+            some_labels = None if labels is None else labels.take(sample.rows)
+            self._learn(table, table.take(sample.rows), some_labels, backend, True, sample.extra)
+            if will_fill or fills_labels:
+                done = self._fill(table, labels, backend)
+        if labels is not None and (schema := self.description_.label_schema) is not None:
+            self.transduction_ = restore(labels, schema, done.filled[:, -1:], backend, [0])
+        return self._write(done) if will_fill else None
 
-        rows = self._rows_to_fit(table, row_ids)
-        sample = table if rows is None else table.take(rows)
-        sample_labels = labels if rows is None or labels is None else labels.take(rows)
-        self.description_ = description = roles.describe(sample, sample_labels)
-        gap_counts = table.gap_counts()
+    def _learn(
+        self,
+        table: Table,
+        sample: Table,
+        labels: Table | None,
+        backend: Backend,
+        keep_model: bool,
+        extra: np.ndarray | None,
+    ) -> _Done:
+        """Fit on the `sample` of `table`, which fills it."""
+        with backend.stage("schema"):
+            description = self._roles.describe(sample, labels).with_censoring(sample, backend)
+            self.description_, schema = description, description.schema
+            gap_counts = description.rules.view(table, schema).gap_counts()
         self.indicated_ = np.flatnonzero(gap_counts).tolist()
-        roles.warn_of_skipped(description.schema, gap_counts)
-
-        keep_model = keep_model or rows is not None
-        values = description.encode(sample, sample_labels, backend)
-        state = FillState(backend, description.layout, values, self.seed_, keep_model)
+        self._roles.warn_of_skipped(schema, gap_counts)
+        rows = description.rows(sample, backend)
+        state = FillState(backend, description.layout, description.encode(rows, labels), self.seed_)
+        state.for_new_rows, state.wanted = keep_model, description.wanted
+        state.extra = extra if extra is not None and extra.any() else None
+        state.order = description.order(rows)
         with show_progress(self.verbose):
-            if values.shape[1]:
+            if state.wanted.any():
                 fitted = self._fit_method(state)
             else:
-                fitted, state.estimates[ROUGH] = (
-                    FittedMethod([], [], 0, np.empty(0), np.empty(0)),
-                    values,
-                )
+                fitted = fit_method([RoughLearner()], state) if state.values.size else NOTHING
+                state.estimates.setdefault(ROUGH, state.values)
         if keep_model:
             self.stages_ = move(fitted.stages, backend.to_host)
-        self.n_iter_, self.errors_ = fitted.n_iter, error_table(description, fitted, gap_counts)
-        self.history_ = pd.DataFrame({"relative_error": fitted.history}, dtype=float).rename_axis(
-            "pass"
-        )
-
-        if not will_fill:
-            return backend, None, None
-        filled, fallback = state.finish() if rows is None else self._fill(table, labels, backend)
-        if labels is not None and description.label_schema is not None:
-            self.transduction_ = restore(
-                labels, description.label_schema, filled[:, -1:], backend, [0]
-            )
-        return backend, filled, fallback
+        self.n_iter_ = fitted.n_iter
+        self.errors_, self.unlike_ = error_tables(description, fitted, gap_counts)
+        history = pd.DataFrame({"relative_error": fitted.history}, dtype=float)
+        self.history_ = history.rename_axis("pass")
+        return _Done(rows, state.order, *state.finish())
 
     def _fit_method(self, state: FillState) -> FittedMethod:
-        return fit_method(self.learners(state), state)
+        learners = self.learners(state)
+        return fit_method(learners if state.order is None else with_neighbours(learners, state), state)
 
     def _check_size(self, table: Table, backend: Backend, will_fill: bool) -> None:
         """Refuse, from the table's shape alone, what is past a limit or cannot fit in memory."""
@@ -215,26 +257,17 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         check_limit(n_trees, MAX_TREES, "n_estimators is {}", "use fewer trees")
         check_fit(backend, n_rows, n_columns, n_trees * hasattr(self, "n_estimators"))
         if will_fill:
-            check_fill(backend, table.n_rows, n_columns)
+            check_fill(backend, table.n_rows, n_columns, self._roles.has_keys)
 
-    def _rows_to_fit(self, table: Table, row_ids: ArrayLike | None) -> np.ndarray | None:
-        rows = np.arange(table.n_rows)
-        if row_ids is not None:
-            if len(row_ids := np.asarray(row_ids)) != len(rows):
-                raise InputError(f"row_ids has {len(row_ids):,} rows, but X has {len(rows):,}")
-            rows = np.sort(np.unique(row_ids, return_index=True)[1])
-        if self.max_fit_rows is not None and len(rows) > self.max_fit_rows:
-            distinct = table if row_ids is None else table.take(rows)
-            declared = self._roles.locate(table, "categorical")
-            rows = rows[sample_rows(distinct, self.max_fit_rows, self.seed_, declared)]
-        return None if len(rows) == table.n_rows else rows
+    def _fill(self, table: Table, labels: Table | None, backend: Backend) -> _Done:
+        description = self.description_
+        check_fill(backend, table.n_rows, len(description.layout.n_levels), self._roles.has_keys)
+        rows, stages = description.rows(table, backend), move(self.stages_, backend.to_device)
+        values, order = description.encode(rows, labels), description.order(rows)
+        fallback = run_stages(stages, description.layout, values, order, backend)
+        return _Done(rows, order, values, fallback)
 
-    def _fill(self, table: Table, labels: Table | None, backend: Backend) -> tuple[Array, Array]:
-        check_fill(backend, table.n_rows, len(self.description_.layout.n_levels))
-        values = self.description_.encode(table, labels, backend)
-        stages, n_trees = move(self.stages_, backend.to_device), getattr(self, "n_estimators", 1)
-        return values, run_stages(stages, self.description_, values, n_trees, backend)
-
-    def _write(self, table: Table, backend: Backend, filled: Array, fallback: Array) -> Filled:
+    def _write(self, done: _Done) -> Filled:
         indicated = self.indicated_ if self.add_indicator else []
-        return write_fills(table, self.description_, filled, fallback, indicated, backend)
+        rows, order, filled, fallback = done
+        return write_fills(rows, self.description_, filled, fallback, order, indicated)

@@ -13,7 +13,17 @@ categorical : columns, optional
 columns, predictors : columns, optional
     The columns to fill, and those that may inform a fill. By default all.
 target : column, optional
-    The column of X that holds a label. It informs the fills, and its own gaps are filled.""",
+    The column of X that holds a label. It informs the fills, and its own gaps are filled.
+group : columns, optional
+    They name a row's unit: a patient, a shop, a sensor. Its other rows then inform its fills.
+time : column, optional
+    Dates or numbers that order the rows, within each group. Neighbours then inform the fills.
+look_ahead : bool, default True
+    False uses only earlier rows as neighbours, for the features of a forecast.
+ignore : columns, optional
+    They are neither filled nor consulted.
+rules : dict or path, optional
+    What a fill must obey, by column, such as ``{"age": {"min": 18}}``; or a TOML file of that.""",
     "{fitting}": """\
 supervised : bool, default False
     Use the y of `fit` as such a label. Its completed form is then `transduction_`.
@@ -33,6 +43,8 @@ verbose : bool, default False
     "{attributes}": """\
 errors_ : DataFrame
     A row for each filled column: its error on hidden cells, beside the median's or the mode's.
+unlike_ : Series
+    The share of each column's gaps in rows unlike any that have it. Their error is not known.
 history_ : DataFrame
     The trial's error after each pass, where the rough fix's is 1.
 schema_ : Schema

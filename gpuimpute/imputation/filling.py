@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,11 +13,17 @@ from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.roles import Description
 from gpuimpute.imputation.stages.base import Stage
-from gpuimpute.imputation.state import FillState
+from gpuimpute.imputation.state import FillState, Layout
+from gpuimpute.imputation.series.order import Order
+from gpuimpute.imputation.series.readings import Readings
+from gpuimpute.imputation.stages.neighbours import Neighbours
+from gpuimpute.progress import warn_caller
+from gpuimpute.rules.rows import Rows, warn_of
 from gpuimpute.table import Table, TableLike, align, restore
 from gpuimpute.tags import stored
 
 INDICATOR = "missingindicator_"
+UNPLACED = "Rows that lack their group or time, which is left empty, and were filled from their own cells"
 _BYTES_A_CELL, _BYTES_A_TREE = 96, 8  # that the stages need for each row of a chunk
 
 
@@ -28,38 +36,82 @@ class Filled:
     n_filled: pd.Series
     n_fallback: pd.Series  # of those, the cells that got the rough fix for want of evidence
     n_left: int  # gaps that remain, in any column
+    n_unplaced: int = 0  # rows without a group or a time, which only their own cells informed
+    inapplicable: Mapping[Any, np.ndarray] = field(default_factory=dict)  # rows, by column
+    notes: Mapping[str, int] = field(default_factory=dict)  # cells that are at odds with a rule
+
+    def warn(self) -> None:
+        warn_of(self.notes)
+        if self.n_unplaced:
+            warn_caller(f"{UNPLACED}: {self.n_unplaced:,}")
 
 
 def run_stages(
-    stages: list[Stage], description: Description, values: Array, n_trees: int, backend: Backend
+    stages: list[Stage], layout: Layout, values: Array, order: Order | None, backend: Backend
 ) -> Array:
     """Fill (n, p) `values` in place, a chunk at a time; return which cells got the rough fix."""
-    fallback = backend.xp.zeros(values.shape, bool)
-    rows = backend.xp.nonzero(backend.xp.isnan(values).any(axis=1))[0]
-    step = max(1, backend.budget // (_BYTES_A_CELL * values.shape[1] + _BYTES_A_TREE * n_trees))
+    xp, last = backend.xp, [stage for stage in stages if stage.takes_all_rows]
+    n_trees = max((stage.n_trees for stage in stages), default=0)
+    step = max(1, backend.budget // (_BYTES_A_CELL * values.shape[1] + _BYTES_A_TREE * n_trees + 1))
+    readings = None if order is None else _survey(stages, layout, values, order, step)
+    whole = FillState(backend, layout, values.copy(), order=order) if last else None
+    fallback, rows = xp.zeros(values.shape, bool), xp.nonzero(xp.isnan(values).any(axis=1))[0]
     for first in range(0, len(rows), step):
         chunk = rows[first : first + step]
-        state = FillState(backend, description.layout, values[chunk])
-        for stage in stages:
+        state = FillState(backend, layout, values[chunk], order=order, origins=chunk)
+        state.readings = readings
+        for stage in stages[: len(stages) - len(last)]:
             stage.run(state)
         values[chunk], fallback[chunk] = state.finish()
+    if whole is not None:
+        whole.filled = values
+        for stage in last:
+            stage.run(whole)
+        values[...] = whole.filled
     return fallback
 
 
+def _survey(
+    stages: list[Stage], layout: Layout, values: Array, order: Order, step: int
+) -> Readings | None:
+    """Run all the rows through the stages that precede `Neighbours`, for it to index."""
+    place = next((k for k, stage in enumerate(stages) if isinstance(stage, Neighbours)), None)
+    if place is None:
+        return None
+    backend, neighbours = order.backend, stages[place]
+    assert isinstance(neighbours, Neighbours)
+    numbers, misses = (backend.xp.empty(values.shape) for _ in range(2))
+    for first in range(0, len(values), step):
+        state = FillState(backend, layout, values[first : first + step])
+        for stage in stages[:place]:
+            stage.run(state)
+        numbers[first : first + step] = state.numbers - state.centres
+        misses[first : first + step] = state.numbers - state.start
+    with backend.stage("neighbours"):
+        readings = Readings(order, layout.n_levels, values, numbers, misses, neighbours.known)
+        del numbers, misses
+        if neighbours.season is not None:
+            readings.standardise(neighbours.spreads)
+            readings.compare_groups(neighbours.season)
+    return readings
+
+
 def write_fills(
-    table: Table,
+    rows: Rows,
     description: Description,
     filled: Array,
     fallback: Array,
+    order: Order | None,
     indicated: list[int],
-    backend: Backend,
 ) -> Filled:
     """`indicated` holds the positions of the fitted columns whose gaps get a column of flags."""
-    schema, columns = description.schema, list(description.filled_columns)
-    result = restore(table, schema, filled, backend, columns)
+    schema, columns, table = description.schema, list(description.filled_columns), rows.view
+    # A group's own value may lie outside the fitted range.
+    result = rows.write(filled, widen=order is not None)
     positions, gap_counts = align(table, schema), table.gap_counts()
     n_filled = gap_counts[[positions[schema.modelled[j].position] for j in columns]]
-    n_fallback = backend.to_host(fallback.sum(axis=0))[columns]
+    n_filled = n_filled - rows.n_left[columns]
+    n_fallback = rows.backend.to_host(fallback.sum(axis=0))[columns]
     if indicated:
         names = [f"{INDICATOR}{schema.columns[at].name}" for at in indicated]
         result = table.with_indicators([positions[at] for at in indicated], names, result)
@@ -68,4 +120,7 @@ def write_fills(
         pd.Series(n_filled, description.filled_names),
         pd.Series(np.minimum(n_fallback, n_filled), description.filled_names),
         int(gap_counts.sum() - n_filled.sum()),
+        0 if order is None else int((~order.keys.placed).sum()),
+        {schema.modelled[j].name: found for j, found in rows.inapplicable.items() if len(found)},
+        rows.notes,
     )

@@ -23,6 +23,7 @@ from gpuimpute.imputation.state import FillState
 from gpuimpute.models.cuml import cuml_available
 from gpuimpute.parameters import check_choice, check_count, check_options
 from gpuimpute.proximity.fill import Rule
+from gpuimpute.rules.written import RulesLike
 from gpuimpute.seeds import SeedLike
 from gpuimpute.table import Columns
 from gpuimpute.tags import stored
@@ -75,6 +76,11 @@ class RoughImputer(Imputer):
         columns: Columns = None,
         predictors: Columns = None,
         target: Columns = None,
+        group: Columns = None,
+        time: Columns = None,
+        look_ahead: bool = True,
+        ignore: Columns = None,
+        rules: RulesLike = None,
         supervised: bool = False,
         add_indicator: bool = False,
         max_fit_rows: int | None = DEFAULT_FIT_ROWS * 5,
@@ -130,6 +136,11 @@ class ColumnwiseImputer(Imputer):
         columns: Columns = None,
         predictors: Columns = None,
         target: Columns = None,
+        group: Columns = None,
+        time: Columns = None,
+        look_ahead: bool = True,
+        ignore: Columns = None,
+        rules: RulesLike = None,
         supervised: bool = False,
         add_indicator: bool = False,
         max_fit_rows: int | None = DEFAULT_FIT_ROWS,
@@ -197,6 +208,11 @@ class AutoImputer(ColumnwiseImputer):
         columns: Columns = None,
         predictors: Columns = None,
         target: Columns = None,
+        group: Columns = None,
+        time: Columns = None,
+        look_ahead: bool = True,
+        ignore: Columns = None,
+        rules: RulesLike = None,
         supervised: bool = False,
         add_indicator: bool = False,
         max_fit_rows: int | None = DEFAULT_FIT_ROWS,
@@ -283,6 +299,11 @@ class ProximityImputer(Imputer):
         columns: Columns = None,
         predictors: Columns = None,
         target: Columns = None,
+        group: Columns = None,
+        time: Columns = None,
+        look_ahead: bool = True,
+        ignore: Columns = None,
+        rules: RulesLike = None,
         supervised: bool = False,
         add_indicator: bool = False,
         max_fit_rows: int | None = DEFAULT_FIT_ROWS * 5,

@@ -11,6 +11,7 @@ FIT_BYTES_A_CELL = 40
 FIT_BYTES_A_CELL_WITH_FORESTS = 110
 FIT_BYTES_A_ROW_AND_TREE = 14
 FILL_BYTES_A_CELL = 17  # the matrix, the fallback flags and the filled copy
+NEIGHBOUR_BYTES_A_CELL = 70
 
 
 def _free(backend: Backend) -> tuple[int, str]:
@@ -38,10 +39,12 @@ def check_fit(backend: Backend, n_rows: int, n_columns: int, n_trees: int) -> No
     _check(backend, f"Fitting on {n_rows:,} x {n_columns:,} cells", n_rows, needed, way_out)
 
 
-def check_fill(backend: Backend, n_rows: int, n_columns: int) -> None:
+def check_fill(backend: Backend, n_rows: int, n_columns: int, has_keys: bool) -> None:
     way_out = (
         "fit once and transform pieces of about {rows:,} rows, "
         "or give the file to `gpuimpute impute`, which does that"
     )
-    needed = n_rows * n_columns * FILL_BYTES_A_CELL
+    if has_keys:
+        way_out = "fit once, and transform pieces of about {rows:,} rows that hold whole groups"
+    needed = n_rows * n_columns * (FILL_BYTES_A_CELL + has_keys * NEIGHBOUR_BYTES_A_CELL)
     _check(backend, f"Filling {n_rows:,} x {n_columns:,} cells", n_rows, needed, way_out)

@@ -14,6 +14,10 @@ from gpuimpute.imputation.patterns import find_links, make_practice
 from gpuimpute.imputation.roles import Description
 from gpuimpute.imputation.scoring.trial import start_trial
 from gpuimpute.imputation.stages.base import Learner, Stage
+from gpuimpute.imputation.stages.blend import BlendLearner
+from gpuimpute.imputation.stages.group_values import GroupValuesLearner
+from gpuimpute.imputation.stages.linear import LinearLearner
+from gpuimpute.imputation.stages.neighbours import NeighboursLearner
 from gpuimpute.imputation.state import FillState
 from gpuimpute.progress import logger
 
@@ -31,6 +35,19 @@ class FittedMethod:
     baseline_errors: np.ndarray
     history: list[float] = field(default_factory=list)  # relative held-out loss after each pass
     unlike: np.ndarray | None = None  # the share of the gaps for which `errors` does not hold
+
+
+NOTHING = FittedMethod([], [], 0, np.empty(0), np.empty(0))
+
+
+def with_neighbours(learners: list[Learner], state: FillState) -> list[Learner]:
+    """A method for rows that have groups or times: those correct the linear model's estimate."""
+    kinds = [type(learner) for learner in learners]
+    if LinearLearner not in kinds:
+        learners = [*learners, LinearLearner(np.zeros_like(state.layout.predictors))]
+    place = [type(learner) for learner in learners].index(LinearLearner) + 1
+    blend = [] if BlendLearner in kinds else [BlendLearner()]
+    return [*learners[:place], NeighboursLearner(), *learners[place:], *blend, GroupValuesLearner()]
 
 
 def fit_method(learners: list[Learner], state: FillState) -> FittedMethod:
@@ -58,22 +75,16 @@ def fit_method(learners: list[Learner], state: FillState) -> FittedMethod:
     )
 
 
-def error_table(
+def error_tables(
     description: Description, fitted: FittedMethod, gap_counts: np.ndarray
-) -> pd.DataFrame:
-    """An imputer's `errors_`."""
-    columns = [(j, description.schema.modelled[j]) for j in description.filled_columns]
-    return pd.DataFrame(
-        [
-            (
-                gap_counts[column.position],
-                fitted.methods[j],
-                "share wrong" if column.levels else "rmse",
-                column.own_units(fitted.errors[j]),
-                column.own_units(fitted.baseline_errors[j]),
-            )
-            for j, column in columns
-        ],
-        columns=["n_filled", "method", "metric", "error", "baseline_error"],
-        index=description.filled_names,
-    )
+) -> tuple[pd.DataFrame, pd.Series]:
+    """An imputer's `errors_` and `unlike_`."""
+    rows, by_rule = [], description.rules.unmeasured
+    for j in description.filled_columns:
+        column, method = description.schema.modelled[j], by_rule.get(j) or fitted.methods[j]
+        found = (np.nan, np.nan) if j in by_rule else (fitted.errors[j], fitted.baseline_errors[j])
+        metric = "share wrong" if column.levels else "rmse"
+        rows.append((gap_counts[column.position], method, metric, *map(column.own_units, found)))
+    headings, names = ["n_filled", "method", "metric", "error", "baseline_error"], description.filled_names
+    unlike = np.nan if fitted.unlike is None else fitted.unlike[list(description.filled_columns)]
+    return pd.DataFrame(rows, names, headings), pd.Series(unlike, names, float, "unlike")

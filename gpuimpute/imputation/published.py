@@ -26,8 +26,9 @@ _ALL_DONORS = ProximitySettings(
 )
 _EVERY_ROW: dict[str, Any] = {"max_fit_rows": None}
 _OPTIONS = list(RoughImputer().get_params())
+_KEYS = ("group", "time", "look_ahead")  # no part of what was published
 # The label is y, or there is none.
-_FOREST_OPTIONS = [name for name in _OPTIONS if name not in ("target", "supervised")] + ["forest"]
+_FOREST_OPTIONS = [name for name in _OPTIONS if name not in ("target", "supervised", *_KEYS)] + ["forest"]
 
 
 class _Published(RoughImputer):
@@ -75,7 +76,7 @@ def rough_fix(X: TableLike, **options: Any) -> TableLike:
     >>> gi.rough_fix(X)[1].tolist()
     [1.5, 10.0]
     """
-    check_options("rough_fix", options, _OPTIONS)
+    check_options("rough_fix", options, [name for name in _OPTIONS if name not in _KEYS])
     return RoughImputer(**_EVERY_ROW | options).fit_fill(X, keep_model=False).table
 
 

@@ -12,6 +12,7 @@ from gpuimpute._version import __version__
 from gpuimpute.backend.types import MAX_TREES
 from gpuimpute.imputation.roles import Description
 from gpuimpute.imputation.stages.base import Stage
+from gpuimpute.imputation.stages.neighbours import Neighbours
 from gpuimpute.imputation.state import ROUGH, Source
 from gpuimpute.storage import checks
 from gpuimpute.storage.container import MALFORMED, damaged, read_model, write_model
@@ -20,18 +21,20 @@ from gpuimpute.table.schema import portable_name
 from gpuimpute.tags import class_of, tag_of, upgraded
 
 _FITTED = ("description_", "indicated_", "stages_", "seed_", "n_iter_", "forest_", "device_")
-_REPORTS = ("errors_", "history_")
+_REPORTS = ("errors_", "history_", "unlike_")
 _OF_THE_MACHINE = ("device", "n_jobs", "memory", "verbose")
 
 
 def save_imputer(imputer: BaseEstimator, path: str | os.PathLike[str]) -> None:
     (tag, version), packer = tag_of(imputer), Packer()
-    parameters = imputer.get_params() | {"random_state": imputer.seed_}
+    parameters = imputer.get_params() | {"random_state": imputer.seed_, "rules": None}
+    plain = {k: _plain(v) for k, v in parameters.items() if k not in _OF_THE_MACHINE}
+    rules = imputer.description_.rules.written(imputer.schema_) or None
     model = {
         "written_by": __version__,
         "tag": tag,
         "version": version,
-        "parameters": {k: _plain(v) for k, v in parameters.items() if k not in _OF_THE_MACHINE},
+        "parameters": plain | {"rules": rules},
         "fitted": {name: packer.pack(getattr(imputer, name)) for name in _FITTED + _REPORTS},
         "csv_styles": imputer.csv_styles_,
     }
@@ -51,7 +54,7 @@ def load_imputer(path: str | os.PathLike[str]) -> BaseEstimator:
         if model["csv_styles"] is not None:
             imputer.csv_styles_ = dict(model["csv_styles"])
         _check(imputer)
-        imputer.errors_.index = imputer.description_.filled_names
+        imputer.errors_.index = imputer.unlike_.index = imputer.description_.filled_names
         imputer.history_.index.name = "pass"
     except MALFORMED as error:
         raise damaged(os.fspath(path), f"its content is inconsistent ({error})") from error
@@ -78,4 +81,10 @@ def _check(imputer: BaseEstimator) -> None:
         checks.require(isinstance(stage, Stage) and sources >= set(stage.needs), "order of stages")
         stage.check(description.layout, sources)
         sources.update(stage.provides)
+    in_order = [stage.takes_all_rows for stage in imputer.stages_]
+    checks.require(in_order == sorted(in_order), "order of stages")
+    keys, ordered = description.keys, [s for s in imputer.stages_ if isinstance(s, Neighbours)]
+    timed = [] if keys is None else [keys.time is not None]
+    checks.require([s.season is not None for s in ordered] in ([], timed), "use of time")
+    checks.require(ordered or not any(in_order), "use of groups")
     checks.require(ROUGH in sources or not len(description.layout.n_levels), "first stage")

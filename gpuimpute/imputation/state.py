@@ -9,6 +9,8 @@ import numpy as np
 
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
+from gpuimpute.imputation.series.order import Order
+from gpuimpute.imputation.series.readings import Readings
 from gpuimpute.tags import stored
 
 FEW_LEVELS = 8
@@ -88,8 +90,13 @@ class FillState:
     values: Array  # float64; NaN is a gap
     seed: int = 0  # for fitting
     for_new_rows: bool = True  # fit also what only `transform` would need; changes no fill
+    wanted: np.ndarray | None = None  # host (p,) bool: the columns whose fills are kept
     # Host (n,) bool: rows that a sample holds only for a rare level. They would distort a model.
     extra: np.ndarray | None = None
+    order: Order | None = None  # of the table's rows, if they have groups or times
+    # When these are only some rows of that table: which they are, and what all its rows hold.
+    origins: Array = None
+    readings: Readings | None = None
     gaps: Array = field(init=False)
     filled: Array = field(init=False)  # `values` with the latest fill in each gap
     answered: Array = field(init=False)  # bool: more than the rough fix stands behind the fill
@@ -112,6 +119,11 @@ class FillState:
         self.filled = self.values
         self.answered = self.backend.xp.zeros(self.values.shape, bool)
 
+    @property
+    def given(self) -> Array:
+        """`values`, wild cells and all."""
+        return self.values if self._given is None else self._given
+
     @cached_property
     def has_gaps(self) -> np.ndarray:
         """Host (p,) bool."""
@@ -120,7 +132,8 @@ class FillState:
     @property
     def to_model(self) -> np.ndarray:
         """Host (p,) bool: the columns that need a model."""
-        return self.has_gaps | self.for_new_rows
+        needed = self.has_gaps | self.for_new_rows
+        return needed if self.wanted is None else needed & self.wanted
 
     @cached_property
     def examples(self) -> Array:
@@ -192,8 +205,10 @@ class FillState:
         Those are the gaps that no stage answered, or whose row has nothing to go by.
         """
         xp = self.backend.xp
-        blank = (self.gaps | self.backend.to_device(~self.layout.predictors)).all(axis=1)[:, None]
-        fallback = self.gaps & (~self.answered | blank)
+        blank = (self.gaps | self.backend.to_device(~self.layout.predictors)).all(axis=1)
+        if self.order is not None:
+            blank &= ~self.order.placed[slice(None) if self.origins is None else self.origins]
+        fallback = self.gaps & (~self.answered | blank[:, None])
         filled = xp.where(fallback, self.estimates[ROUGH], self.filled)
         if self._given is None:
             return filled, fallback

@@ -19,8 +19,10 @@ class Totals:
         self.xp = xp = backend.xp
         seen, first = ~xp.isnan(matrix), xp.zeros((1, matrix.shape[1]), np.int32)
         whole = xp.rint(xp.where(seen, xp.clip(matrix, -_LARGEST, _LARGEST), 0.0) * _UNIT)
-        self._sums = xp.cumsum(xp.concatenate([first, whole.astype(np.int64)]), axis=0)
-        self.counts = xp.cumsum(xp.concatenate([first, seen]), axis=0, dtype=np.int32)
+        whole = xp.ascontiguousarray(xp.concatenate([first, whole.astype(np.int64)]))
+        self._sums = xp.cumsum(whole, axis=0)
+        seen = xp.ascontiguousarray(xp.concatenate([first, seen]))
+        self.counts = xp.cumsum(seen, axis=0, dtype=np.int32)
 
     def over(
         self, span: tuple[Array, Array], less: tuple[Array, Array] | None = None
@@ -39,8 +41,11 @@ class Totals:
 
 
 def pick(xp: Array, matrix: Array, rows: Array) -> Array:
-    """Whole rows for (m,) `rows`; each column's own for (m, p) ones."""
-    return matrix[rows] if rows.ndim == 1 else matrix[rows, xp.arange(matrix.shape[1])]
+    """Whole rows for (m,) or (m, 1) `rows`; each column's own for (m, p) ones."""
+    if rows.ndim == 1 or rows.shape[1] == 1:
+        return matrix[rows.reshape(-1)]
+    width = matrix.shape[1]
+    return matrix.reshape(-1).take(rows * np.int64(width) + xp.arange(width))
 
 
 def spans(

@@ -26,6 +26,8 @@ class Packer:
             return {"array": self._numbers[id(item)]}
         if isinstance(item, Schema):
             return {"schema": item.to_dict()}
+        if isinstance(item, pd.Series):
+            return {"series": self.pack(item.to_numpy()), "name": item.name}
         if isinstance(item, pd.DataFrame):
             columns = {
                 k: c.to_numpy() if c.dtype.kind in "fi" else c.tolist() for k, c in item.items()
@@ -52,6 +54,8 @@ def unpack(item: Any, arrays: list[np.ndarray]) -> Any:
         return arrays[item["array"]]
     if "schema" in item:
         return Schema.from_dict(item["schema"])
+    if "series" in item:
+        return pd.Series(unpack(item["series"], arrays), name=item["name"])
     if "frame" in item:
         return pd.DataFrame({name: unpack(part, arrays) for name, part in item["frame"].items()})
     if not dataclasses.is_dataclass(class_of(item["tag"])):

@@ -77,7 +77,7 @@ def _encode_column(table: Table, position: int, cells: Cells, column: Column) ->
         encoded = _match_numbers(cells.values, column.levels, xp)
     else:
         if column.kind in NUMBERS and cells.kind in NUMBERS:
-            shifted = _subtract(cells.values, column.offset)
+            shifted = subtract(cells.values, column.offset)
         elif column.kind in NUMBERS and cells.kind in LABELS:
             shifted = _look_up(_label_numbers(table, position, cells), cells, xp) - column.offset
         elif column.kind in TIMES and cells.kind == column.kind:
@@ -128,7 +128,7 @@ def _label_numbers(table: Table, position: int, cells: Cells) -> list[float]:
     return [float(label) if isinstance(label, int | float) else np.nan for label in labels]
 
 
-def _subtract(values: Any, offset: Any) -> Any:
+def subtract(values: Any, offset: Any) -> Any:
     """``values - offset`` as float64, without first rounding integers past 2**53."""
     if values.dtype.kind == "f" or abs(offset) < 2**52 or abs(offset) >= 2**64:
         with np.errstate(over="ignore"):
@@ -144,9 +144,9 @@ def _steps(cells: Cells, column: Column) -> Any:
     size = NANOSECONDS[column.step]
     if size % cells.tick == 0:
         ratio = size // cells.tick
-        return _subtract(cells.values // ratio, column.offset) + cells.values % ratio / ratio
+        return subtract(cells.values // ratio, column.offset) + cells.values % ratio / ratio
     whole, rest = divmod(column.offset * size, cells.tick)
-    return _subtract(cells.values, whole) * (cells.tick / size) - rest / size
+    return subtract(cells.values, whole) * (cells.tick / size) - rest / size
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ def infer_schema(
     keep: Collection[int] = (),
     label: int | None = None,
     ignore: Collection[int] = (),
+    types: Mapping[int, bool] | None = None,
 ) -> Schema:
     """Describe every column of a table.
 
@@ -47,6 +48,8 @@ def infer_schema(
         A label column. Unless ``categorical`` is given, a few whole numbers are classes.
     ignore : positions
         Columns to pass through unread.
+    types : dict of position to bool
+        Whether these columns are categorical, whatever the rest says.
     """
     if table.n_columns == 0 or table.n_rows == 0:
         absent = "feature" if table.n_rows else "sample"
@@ -56,16 +59,17 @@ def infer_schema(
         )
     check_limit(table.n_columns, MAX_COLUMNS, "the table has {} columns", "pass fewer at a time")
     declared, keep, ignore = set(() if categorical is None else categorical), set(keep), set(ignore)
-    columns = []
+    columns, types = [], types or {}
     for position in range(table.n_columns):
         if position in ignore:
             found: dict[str, Any] = {"kind": "skipped", "reason": "excluded"}
         else:
+            listed = None if categorical is None else position in declared
             found = _describe(
                 table,
                 position,
-                categorical=None if categorical is None else position in declared,
-                keep=position in keep,
+                categorical=types.get(position, listed),
+                keep=position in keep or position in types,
                 is_label=position == label,
             )
         columns.append(Column(table.name_of(position), position, **found))

@@ -1,6 +1,8 @@
 """From the filled matrix back to a copy of the caller's container."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,6 +47,25 @@ def restore(
                 raise GpuImputeError(f"the model gave NaN for a gap in column {column.name!r}")
             changes[position] = _change(table, cells, column, encoded)
     return table.write(changes)
+
+
+def widened(schema: Schema, filled: Any, written: Any, backend: "Backend") -> tuple[Schema, Any]:
+    """A schema whose ranges hold the `written` cells of `filled`, and those cells encoded by it."""
+    xp, columns = backend.xp, list(schema.columns)
+    if not filled.size:
+        return schema, filled
+    lows = backend.to_host(xp.where(written, filled, np.inf).min(axis=0))
+    highs = backend.to_host(xp.where(written, filled, -np.inf).max(axis=0))
+    filled = xp.where(written, filled, 0.0)
+    for j, old in enumerate(schema.modelled):
+        if lows[j] < old.low or highs[j] > old.high:
+            low, high = (float(end[j] / old.factor + old.offset) for end in (lows, highs))
+            if old.kind != "float":
+                low, high = max(math.floor(low), -(2**63)), min(math.ceil(high), 2**63 - 1)
+            new = replace(old, minimum=min(old.minimum, low), maximum=max(old.maximum, high))
+            columns[old.position] = new
+            filled[:, j] = (filled[:, j] / old.factor + float(old.offset - new.offset)) * new.factor
+    return Schema(tuple(columns), schema.named), filled
 
 
 def _change(table: Table, cells: Cells, column: Column, encoded: Any) -> Change:

@@ -7,7 +7,7 @@ table is in memory, read in chunks or spread over a cluster.
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -44,12 +44,22 @@ class RareRows:
     limit: int
 
 
-def _keys(start: int, stop: int, seed: int) -> np.ndarray:
-    """A SplitMix64 hash above the row's own number, which makes keys distinct and readable."""
-    rows = np.arange(start, stop, dtype=np.uint64)
-    mixed = (rows + np.uint64((seed << 32 | 1) % 2**64)) * np.uint64(0x9E3779B97F4A7C15)
+class Sample(NamedTuple):
+    rows: np.ndarray  # sorted
+    extra: np.ndarray  # bool: the row is there only to cover something rare
+
+
+def mix(numbers: np.ndarray) -> np.ndarray:
+    """The SplitMix64 hash of uint64 `numbers`."""
+    mixed = numbers * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
+    return (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)  # type: ignore[no-any-return]
+
+
+def _keys(start: int, stop: int, seed: int) -> np.ndarray:
+    """A hash above the row's own number, which makes keys distinct and readable."""
+    rows = np.arange(start, stop, dtype=np.uint64)
+    mixed = mix(rows + np.uint64((seed << 32 | 1) % 2**64))
     return (mixed >> (_ROW_BITS + 1) << _ROW_BITS | rows).astype(np.int64)
 
 
@@ -109,8 +119,7 @@ def _merge(left: RareRows, right: RareRows) -> RareRows:
     )
 
 
-def choose_rows(covers: list[RareRows], n_rows: int, max_rows: int, seed: int) -> np.ndarray:
-    """The sorted numbers of `max_rows` rows, of which at most half are there to cover something."""
+def _covering(covers: list[RareRows], most: int) -> np.ndarray:
     # In order of need: a value and a gap of each column, a row of each level, then spare rows.
     needed = [np.concatenate([cover.observed[:1], cover.gaps]) for cover in covers]
     spare = [cover.observed for cover in covers]
@@ -118,24 +127,39 @@ def choose_rows(covers: list[RareRows], n_rows: int, max_rows: int, seed: int) -
         keys = np.sort(np.stack(list(levels.values())), axis=1)
         needed.append(np.sort(keys[:, 0]))
         spare.append(np.sort(keys[keys != _NO_KEY]))
-    covering = pd.unique(np.concatenate(needed + spare))[: max_rows // 2]
+    return pd.unique(np.concatenate(needed + spare))[:most]  # type: ignore[no-any-return]
 
+
+def choose_rows(covers: list[RareRows], n_rows: int, max_rows: int, seed: int) -> Sample:
+    """Choose `max_rows` rows, of which at most half are there to cover something."""
     uniform = np.empty(0, np.int64)
     for start in range(0, n_rows, _BLOCK):
         block = _keys(start, min(start + _BLOCK, n_rows), seed)
         uniform = _lowest(np.concatenate([uniform, block]), max_rows)
+    covering = _covering(covers, max_rows // 2)
     chosen = pd.unique(np.concatenate([covering, uniform]))[:max_rows]
-    return np.sort(chosen & (2**_ROW_BITS - 1))
+    rows, extra = chosen & (2**_ROW_BITS - 1), chosen > chosen[-1]
+    return Sample(np.sort(rows), extra[np.argsort(rows)])
 
 
 def sample_rows(
     table: Table, max_rows: int, seed: int, categorical: Collection[int] | None = ()
-) -> np.ndarray:
-    """The sorted numbers of at most `max_rows` rows to fit on.
+) -> Sample:
+    """Choose at most `max_rows` rows to fit on.
 
     `categorical` holds the positions of numeric columns that are declared categorical.
     """
     if table.n_rows <= max_rows:
-        return np.arange(table.n_rows)
+        return Sample(np.arange(table.n_rows), np.zeros(table.n_rows, bool))
     covers = find_rare_rows(table, 0, seed, () if categorical is None else categorical)
     return choose_rows(covers, table.n_rows, max_rows, seed)
+
+
+def with_rare_rows(
+    table: Table, rows: np.ndarray, seed: int, categorical: Collection[int] | None
+) -> Sample:
+    """Add to `rows` at most a tenth as many others, which cover what is rare in `table`."""
+    covers = find_rare_rows(table, 0, seed, () if categorical is None else categorical)
+    rare = _covering(covers, len(rows) // 9) & (2**_ROW_BITS - 1)
+    chosen = np.union1d(rows, rare)
+    return Sample(chosen, ~np.isin(chosen, rows))

@@ -18,6 +18,7 @@ _FEWEST_GAPS, _MOST_SEARCHED = 10, 64  # for a search for rows like a column's g
 _MOST_ODDS = 8.0  # times the usual, or the trial would lose all the rows that resemble the gaps
 _CERTAIN = 0.95  # a chance of a gap at which a row has next to no observed rows like it
 _RELATED_COLUMNS = 512
+Odds = tuple[dict[int, np.ndarray], np.ndarray]
 
 
 @dataclass
@@ -29,9 +30,9 @@ class Hiding:
     unlike: np.ndarray  # (p,): the share of the column's gaps in rows unlike all that have it
 
 
-def _log_odds(
+def log_odds_of_gaps(
     state: FillState, sample: np.ndarray, rng: np.random.Generator
-) -> tuple[dict[int, np.ndarray], np.ndarray]:
+) -> Odds:
     """Each row's log odds of lacking a column, over the usual, and `Hiding.unlike`."""
     gaps, p, links = np.isnan(sample), sample.shape[1], state.links
     counts, unlike = gaps.sum(axis=0), np.zeros(p)
@@ -61,13 +62,13 @@ def _clashes(sample: np.ndarray) -> np.ndarray | None:
     return (2 + 10 * (points.T @ points) ** 2).round(3)  # type: ignore[no-any-return]
 
 
-def choose_hidden(state: FillState, sample: np.ndarray, rng: np.random.Generator) -> Hiding:
+def choose_hidden(state: FillState, sample: np.ndarray, rng: np.random.Generator, odds: Odds | None = None) -> Hiding:
     """Hide cells of the (n, p) host `sample`: linked columns in real patterns, others singly.
 
     A row is the likelier to be chosen the more it resembles the rows that lack the column.
     """
     gaps, (n_rows, p), links = np.isnan(sample), sample.shape, state.links
-    log_odds, unlike = _log_odds(state, sample, rng)
+    log_odds, unlike = odds or log_odds_of_gaps(state, sample, rng)
     clashes = _clashes(sample[:1000])
     hidden, weights = np.zeros((p, n_rows), bool), np.zeros((p, n_rows))
     penalties = np.zeros((p, n_rows))
@@ -84,7 +85,7 @@ def choose_hidden(state: FillState, sample: np.ndarray, rng: np.random.Generator
         return rows[np.argsort(-keys[rows], kind="stable")[:count]]
 
     n_observed = n_rows - gaps.sum(axis=0)
-    most = np.minimum(_MOST_HIDDEN * n_observed, _CELLS_A_COLUMN).astype(int)
+    most = np.minimum(_MOST_HIDDEN * n_observed, _CELLS_A_COLUMN).astype(int).tolist()
     for block in range(links.n_blocks):
         columns = np.flatnonzero(links.blocks == block).tolist()
         count = min(int(_ROWS_A_BLOCK * n_rows), 3 * _CELLS_A_COLUMN)

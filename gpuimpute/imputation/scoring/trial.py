@@ -10,6 +10,8 @@ import numpy as np
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.patterns import make_practice
 from gpuimpute.imputation.scoring.hiding import choose_hidden
+from gpuimpute.imputation.scoring.runs import choose_runs
+from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.state import ROUGH, FillState, Source
 from gpuimpute.seeds import HIDING, spawn_seeds
 
@@ -71,12 +73,21 @@ class Trial:
 def start_trial(state: FillState, practises: bool) -> Trial:
     backend = state.backend
     rng = np.random.default_rng(spawn_seeds(state.seed, 1, HIDING))
-    sample = state.sample(min(_TRIAL_ROWS, max(1000, _TRIAL_CELLS // state.values.shape[1])), rng)
-    hiding = choose_hidden(state, sample, rng)
+    most, order = min(_TRIAL_ROWS, max(1000, _TRIAL_CELLS // state.values.shape[1])), None
+    if state.order is None:
+        sample = state.sample(most, rng)
+        hiding = choose_hidden(state, sample, rng)
+    else:
+        chosen = np.arange(len(state.values))
+        chosen = chosen if state.extra is None else chosen[~state.extra]
+        chosen = chosen[state.order.keys.take(chosen).sample(most, state.seed)]
+        sample = backend.to_host(state.values[backend.to_device(chosen)])
+        order = Order(backend, state.order.keys.take(chosen))
+        hiding = choose_runs(state, sample, order.keys, rng)
     columns, rows = np.nonzero(hiding.hidden.T)
     truth = sample[rows, columns]
     sample[rows, columns] = np.nan
-    tried = FillState(backend, state.layout, backend.to_device(sample), state.seed)
+    tried = FillState(backend, state.layout, backend.to_device(sample), state.seed, order=order)
     tried.links = state.links
     tried.practice = make_practice(tried) if practises else None
     weights = hiding.weights[rows, columns]

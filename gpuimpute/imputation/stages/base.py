@@ -2,7 +2,8 @@
 
 A `Learner` holds settings. It rehearses on the trial, where it can choose more of them, and then
 fits the real table. Either way it makes `Stage`s and runs each as it is made. `transform` runs the
-same stages again, so the fitted rows get the same fills, and no row's fill depends on its batch.
+same stages again, so the fitted rows get the same fills. Without groups or times, no row's fill
+depends on its batch.
 """
 
 from __future__ import annotations
@@ -28,6 +29,12 @@ class Stage(ABC):
 
     needs: ClassVar[tuple[Source, ...]] = ()  # estimates that earlier stages must have made
     provides: ClassVar[tuple[Source, ...]] = ()
+    takes_all_rows: ClassVar[bool] = False  # it comes last, and is run on a whole table at once
+
+    @property
+    def n_trees(self) -> int:
+        """In how many trees `run` holds each row's leaf at once."""
+        return 0
 
     @abstractmethod
     def run(self, state: FillState) -> None:

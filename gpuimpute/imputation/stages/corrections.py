@@ -13,7 +13,8 @@ from gpuimpute.imputation.stages.linear import one_thread
 from gpuimpute.imputation.state import FillState
 
 _MOST_ROWS, _MOST_CELLS = 2**14, 2**18
-_PRIOR_ROWS = 3.0  # pull a kind's weights towards the column's, and those towards 0
+_PRIOR_ROWS = (3.0, 20.0, 150.0)  # pull a kind's weights towards the column's, and those towards 0
+_FOLDS = 3
 _TYPICAL = 3.0  # root mean squares: a larger row counts as one of this size
 
 
@@ -45,10 +46,11 @@ def corrected(
     return start
 
 
-def fit_weights(parts: list[Examples], n_kinds: int) -> np.ndarray:
+def fit_weights(parts: list[Examples], n_kinds: int) -> tuple[np.ndarray, np.ndarray]:
     """Ridge regression for each column and kind: w = (X'X + D)^-1 (X'y + D w0).
 
-    D is the diagonal of X'X for _PRIOR_ROWS rows, and w0 the weights for all kinds together.
+    D is the diagonal of X'X for the _PRIOR_ROWS that do best in cross-validation, and w0 the
+    weights for all kinds together. Also returns the (p,) share of the error that they remove there.
     """
     missed = np.concatenate([part.missed for part in parts]).T
     kinds = np.where(np.isnan(missed), -1, np.concatenate([part.kinds for part in parts]).T)
@@ -58,17 +60,43 @@ def fit_weights(parts: list[Examples], n_kinds: int) -> np.ndarray:
     sizes, n_rows = (rows**2).sum(axis=2), np.maximum((kinds >= 0).sum(axis=1, keepdims=True), 1)
     typical = _TYPICAL**2 * sizes.sum(axis=1, keepdims=True) / n_rows + 1e-300
     rows *= np.sqrt(typical / np.maximum(sizes, typical))[..., None]
+    present, width = np.unique(kinds[kinds >= 0]), rows.shape[2]
+    products = np.zeros((_FOLDS, len(present) + 1, len(rows), width, width))  # the last for no row
+    folds = np.arange(rows.shape[1]) % _FOLDS
     with one_thread():
-        products = np.stack(
-            [rows.swapaxes(1, 2) @ (rows * (kinds == k)[..., None]) for k in range(n_kinds)]
-        )
-
-        def solve(sums: np.ndarray, prior: np.ndarray | float) -> np.ndarray:
-            matrix = sums[..., :-1, :-1] + ridge[..., None] * np.eye(ridge.shape[-1])
-            return np.linalg.solve(matrix, (sums[..., :-1, -1] + ridge * prior)[..., None])[..., 0]
-
-        squares = np.diagonal(products.sum(axis=0), axis1=1, axis2=2) / n_rows
+        for column, (own, own_kinds) in enumerate(zip(rows, kinds, strict=True)):
+            slots = np.where(own_kinds < 0, -1, np.searchsorted(present, own_kinds) * _FOLDS + folds)
+            for slot in np.unique(slots[slots >= 0]):
+                some = own[slots == slot]
+                products[slot % _FOLDS, slot // _FOLDS, column] = some.T @ some
+        whole = products.sum(axis=0)
+        squares = np.diagonal(whole.sum(axis=0), axis1=1, axis2=2) / n_rows
         # A term far larger than what is missed needs no large ridge: the rows pin its weight down.
-        ridge = _PRIOR_ROWS * np.minimum(squares[:, :-1], squares[:, -1:])
-        ridge += 1e-9 * n_rows * squares.max(axis=1, keepdims=True) + 1e-300
-        return solve(products, solve(products.sum(axis=0), 0.0)).transpose(2, 0, 1).copy()
+        unit = np.minimum(squares[:, :-1], squares[:, -1:])
+        floor = 1e-9 * n_rows * squares.max(axis=1, keepdims=True) + 1e-300
+
+        def loss(strength: float) -> np.ndarray:
+            total = np.zeros(len(rows))
+            for held_out in products:
+                found = _solve(whole - held_out, strength * unit + floor)
+                signed = np.concatenate([found, -np.ones_like(found[..., :1])], axis=2)
+                total += np.einsum("kpa,kpab,kpb->p", signed, held_out, signed)
+            return total
+
+        losses = np.array([loss(strength) for strength in _PRIOR_ROWS])
+        found = _solve(whole, np.array(_PRIOR_ROWS)[losses.argmin(axis=0), None] * unit + floor)
+    slots = np.full(n_kinds, len(present))
+    slots[present] = np.arange(len(present))
+    before = squares[:, -1] * n_rows[:, 0]
+    gains = (before - losses.min(axis=0)) / np.maximum(before, 1e-300)
+    return found[slots].transpose(2, 0, 1).copy(), gains
+
+
+def _solve(products: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+    """(kinds, p, k) weights from (kinds, p, k + 1, k + 1) `products`, whose last place is y."""
+
+    def towards(sums: np.ndarray, prior: np.ndarray | float) -> np.ndarray:
+        matrix = sums[..., :-1, :-1] + ridge[..., None] * np.eye(ridge.shape[-1])
+        return np.linalg.solve(matrix, (sums[..., :-1, -1] + ridge * prior)[..., None])[..., 0]
+
+    return towards(products, towards(products.sum(axis=0), 0.0))

@@ -162,7 +162,7 @@ class LevelsLearner(Learner):
                         one.lacks_partner(partners)[rows],
                     )
                 )
-            stage = replace(stage, weights=backend.to_device(corrections.fit_weights(parts, 2)))
+            stage = replace(stage, weights=backend.to_device(corrections.fit_weights(parts, 2)[0]))
             for (one, _, _), effects in zip(lessons, seen, strict=True):
                 stage.offer(one, effects)
         return [stage]

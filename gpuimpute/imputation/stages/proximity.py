@@ -58,6 +58,10 @@ class ProximityFill(Stage):
     passes: tuple[ProximityPass, ...]
     skipped: int | None  # the label's column, which a forest predicts instead
 
+    @property
+    def n_trees(self) -> int:
+        return max(one.forest.n_trees for one in self.passes)
+
     def run(self, state: FillState) -> None:
         for one in self.passes:
             bins = self.binning(state.backend, state.filled)

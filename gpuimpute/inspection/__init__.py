@@ -1,0 +1,1 @@
+"""What is odd about a table, and the rule that answers it."""

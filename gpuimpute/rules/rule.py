@@ -1,0 +1,93 @@
+"""One column's rule, as a model stores it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from gpuimpute.rules.formula import Formula, constant, parse, single
+from gpuimpute.rules.written import OBSERVED, naming
+from gpuimpute.tags import stored
+
+BOUNDS = ("min", "max", "below", "above")
+FORMULAS = ("only_if", "equals", *BOUNDS)
+_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?|\d\d?:\d\d(:[\d.]+)?|\d+ days?( [\d:.]+)?")
+
+
+@stored("column rule")
+@dataclass(frozen=True)
+class ColumnRule:
+    """The keys that hold for the column at `position`, and what the fitted rows added.
+
+    Attributes
+    ----------
+    parts : tuple of (str, int)
+        The names in its formulas, each with the position of its column.
+    predictors : tuple of int or None
+        Positions too.
+    extremes : (float, float)
+        The observed range, in the column's own counts.
+    """
+
+    name: Any
+    position: int
+    missing: tuple[Any, ...] | None = None
+    keep: tuple[Any, ...] = ()
+    only_if: str | None = None
+    min: float | str | None = None
+    max: float | str | None = None
+    below: float | str | None = None
+    above: float | str | None = None
+    equals: str | None = None
+    type: str | None = None
+    format: str | None = None
+    decimals: int | None = None
+    fill: bool = True
+    predictors: tuple[int, ...] | None = None
+    shift: float = 0.0
+    parts: tuple[tuple[str, int], ...] = ()
+    extremes: tuple[float, float] = (0.0, 0.0)
+
+    @cached_property
+    def formulas(self) -> dict[str, Formula]:
+        """By key. A limit of "observed" has none."""
+        found, names = {}, dict(self.parts)
+        for key, value in self.given(FORMULAS):
+            if value == OBSERVED and key in ("below", "above"):
+                continue
+            with naming(self.name, key, value):
+                if value in names:
+                    found[key] = single(value)
+                elif isinstance(value, str) and not _TIME.fullmatch(value):
+                    found[key] = parse(value)
+                else:
+                    found[key] = constant(value)
+        return found
+
+    @property
+    def is_censored(self) -> bool:
+        return self.below is not None or self.above is not None
+
+    @property
+    def is_bounded(self) -> bool:
+        return any(self.given(BOUNDS))
+
+    @property
+    def sets_values(self) -> bool:
+        """Whether the value of a fill may be the rule's doing."""
+        return self.is_bounded or bool(self.shift) or any(self.given(("equals", "decimals")))
+
+    def given(self, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        return ((key, value) for key in keys if (value := getattr(self, key)) is not None)
+
+    def written(self) -> dict[str, Any]:
+        """The keys that differ from their defaults."""
+        keys = fields(self)[2:-2]
+        return {k.name: value for k in keys if (value := getattr(self, k.name)) != k.default}
+
+    def shown(self, key: str) -> str:
+        value = getattr(self, key)
+        return f"{value:.15g}" if isinstance(value, float) else repr(value)
