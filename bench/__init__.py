@@ -13,6 +13,7 @@ SUITES = (
     "paper",
     "accuracy",
     "patterns",
+    "series",
     "peers",
     "rfimpute",
     "forest",

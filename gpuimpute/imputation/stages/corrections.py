@@ -13,7 +13,7 @@ from gpuimpute.imputation.stages.linear import one_thread
 from gpuimpute.imputation.state import FillState
 
 _MOST_ROWS, _MOST_CELLS = 2**14, 2**18
-_PRIOR_ROWS = (3.0, 20.0, 150.0)  # pull a kind's weights towards the column's, and those towards 0
+_PRIOR_ROWS = (3.0, 20.0, 150.0, 1000.0)  # pull a kind's weights towards the column's, and those towards 0
 _FOLDS = 3
 _TYPICAL = 3.0  # root mean squares: a larger row counts as one of this size
 
@@ -24,6 +24,7 @@ class Examples(NamedTuple):
     missed: np.ndarray  # (m, p): what the estimate missed; NaN for a cell that is no example
     terms: np.ndarray  # (p, m, k)
     kinds: np.ndarray  # (m, p) int
+    folds: np.ndarray  # (m,): rows with the same number are held out together
 
 
 def rows_to_learn_from(state: FillState, seed: int) -> Array:
@@ -31,9 +32,9 @@ def rows_to_learn_from(state: FillState, seed: int) -> Array:
     return state.backend.to_device(np.sort(state.some_rows(most, np.random.default_rng(seed))))
 
 
-def examples(backend: Backend, missed: Array, terms: Iterable[Array], kinds: Array) -> Examples:
+def examples(backend: Backend, missed: Array, terms: Iterable[Array], kinds: Array, folds: Array) -> Examples:
     stacked = np.stack([backend.to_host(term).T for term in terms], axis=2)
-    return Examples(backend.to_host(missed), stacked, backend.to_host(kinds))
+    return Examples(backend.to_host(missed), stacked, *map(backend.to_host, (kinds, folds)))
 
 
 def corrected(
@@ -62,7 +63,7 @@ def fit_weights(parts: list[Examples], n_kinds: int) -> tuple[np.ndarray, np.nda
     rows *= np.sqrt(typical / np.maximum(sizes, typical))[..., None]
     present, width = np.unique(kinds[kinds >= 0]), rows.shape[2]
     products = np.zeros((_FOLDS, len(present) + 1, len(rows), width, width))  # the last for no row
-    folds = np.arange(rows.shape[1]) % _FOLDS
+    folds = np.concatenate([part.folds for part in parts]) % _FOLDS
     with one_thread():
         for column, (own, own_kinds) in enumerate(zip(rows, kinds, strict=True)):
             slots = np.where(own_kinds < 0, -1, np.searchsorted(present, own_kinds) * _FOLDS + folds)

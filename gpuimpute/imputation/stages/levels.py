@@ -160,6 +160,7 @@ class LevelsLearner(Learner):
                         xp.where(taught[rows], numbers[origins[rows]] - start, np.nan),
                         stage.terms(start, effects[rows]),
                         one.lacks_partner(partners)[rows],
+                        origins[rows],
                     )
                 )
             stage = replace(stage, weights=backend.to_device(corrections.fit_weights(parts, 2)[0]))

@@ -41,12 +41,13 @@ from gpuimpute.tags import stored
 
 IN_GROUP = Source("group", usual_weight=0.3, n_hints=3)
 IN_TIME = Source("neighbours", usual_weight=0.3, n_hints=5)
+LINE = Source("interpolation", usual_weight=0.2, for_categories=False)
 _REACHES = 256  # kept of each column's gaps
 # Some examples stand for gaps of new rows: between two readings, after the last, and alone.
 _STANDARD = [(1, 1, 1)] * 24 + [(1, NOWHERE, 0)] * 12 + [(NOWHERE, NOWHERE, 0)] * 12
 _LEAST_GAIN = 0.01  # in squared error, or the column's hints would only distract its trees
 _MOVE_ROWS, _SEASON_CELLS, _CHUNK_CELLS = 2**12, 2**18, 2**18
-_FARTHEST = 30.0
+_FARTHEST, _STRETCHES = 30.0, 12
 
 
 @stored("neighbours")
@@ -67,7 +68,7 @@ class Neighbours(Stage):
 
     @property
     def provides(self) -> tuple[Source, ...]:  # type: ignore[override]
-        return (IN_GROUP if self.season is None else IN_TIME,)
+        return (IN_GROUP,) if self.season is None else (IN_TIME, LINE)
 
     def run(self, state: FillState) -> None:
         assert state.readings is not None
@@ -116,7 +117,7 @@ class Neighbours(Stage):
         return found._replace(kinds=found.kinds + N_KINDS * together)
 
     def offer(self, state: FillState, readings: Readings, origins: Array, lent: _Lent | None) -> None:
-        xp, (n_rows, p), (source,) = state.backend.xp, state.values.shape, self.provides
+        xp, (n_rows, p), (source, *line) = state.backend.xp, state.values.shape, self.provides
         numeric = state.backend.to_device(state.layout.n_levels == 0)
         start, fills = xp.empty((n_rows, p)), state.filled.copy()
         hints = [xp.empty((n_rows, p)) for _ in range(source.n_hints - 1)]
@@ -126,6 +127,8 @@ class Neighbours(Stage):
             found = self.evidence(state, some, readings, origins, lent)
             terms, kinds = found.terms, found.kinds
             start[part] = corrections.corrected(xp, state.start[part], terms, kinds, self.weights)
+            if line:
+                fills[part] = xp.where(numeric, found.hints[0] + self.centres, fills[part])
             found.hints[0] = found.hints[0] - xp.where(numeric, start[part] - self.centres, 0.0)
             for hint, own in zip(hints, found.hints, strict=True):
                 hint[part] = xp.where(self.useful, own, 0.0)
@@ -133,6 +136,7 @@ class Neighbours(Stage):
             fills[part][:, readings.categories] = xp.where(xp.isnan(found.levels), before, found.levels)
         state.improve_start(source, start)
         state.estimates[source] = xp.where(numeric, state.start, fills)
+        state.estimates.update(dict.fromkeys(line, state.clip(fills)))
         state.hints[-1] = xp.where(self.useful, state.start, 0.0)
         state.hints += hints
 
@@ -221,7 +225,9 @@ class NeighboursLearner(Learner):
                 rows = corrections.rows_to_learn_from(one, seed)
                 found = stage.evidence(one, rows, readings, origins, lent)
                 missed = xp.where(taught[rows], numbers[origins[rows]] - one.start[rows], np.nan)
-                parts.append(corrections.examples(backend, missed, found.terms, found.kinds))
+                # Neighbours are alike, so they must share a fold.
+                folds = order.places[origins[rows]] * _STRETCHES // len(numbers)
+                parts.append(corrections.examples(backend, missed, found.terms, found.kinds, folds))
             weights, gains = corrections.fit_weights(parts, 2 * N_KINDS)
             useful = gains > _LEAST_GAIN
             stage = replace(
