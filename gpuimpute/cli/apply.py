@@ -25,15 +25,19 @@ def apply(
     from gpuimpute.cli.summary import summarise
     from gpuimpute.io import access
     from gpuimpute.jobs.files import describe_device, expected_styles, write_applied
+    from gpuimpute.rules.files import reading_under
     from gpuimpute.table import align, as_table
 
     run = Run(input, outputs, machine, display, batch)
     run.check_paths(reads={"MODEL": model})
     with run.start():
         imputer = load(model).set_params(**run.computing())
-        with run.open(reading, expected_styles(imputer)) as reader:
+        schema = imputer.schema_
+        roles = {"rules": imputer.description_.rules.written(schema)}
+        roles["ignore"] = [str(c.name) for c in schema.skipped if imputer.ignore and c.reason == "excluded"]
+        with run.open(reading_under(reading, roles["rules"]), expected_styles(imputer)) as reader:
             align(as_table(reader.schema.empty_table()), imputer.schema_)
-            target = run.target(reader, None, access.version(model), fitted_here=False)
+            target = run.target(reader, roles, access.version(model), fitted_here=False)
             with run.cluster() as cluster:
                 options = run.computing()
                 used = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from gpuimpute.cli.flags import given, named_columns
 from gpuimpute.cli.options import Batch, Display, Input, Machine, Outputs, Report, Roles, Seed
@@ -60,15 +60,15 @@ def impute(
     from gpuimpute.seeds import resolve_seed
 
     run = Run(input, outputs, machine, display, batch)
-    run.check_paths(writes={"--save-model": save_model, "--report": report})
+    run.check_paths(_reads(roles), {"--save-model": save_model, "--report": report})
     if report:
         # Now, so that a missing extra is found before the work.
         from gpuimpute.report.page import impute_report
 
-    settings = given(roles) | given(fitting)
+    settings = _settings(roles) | given(fitting)
     settings["add_indicator"] = indicators
-    with _opened(run, reading, roles) as reader:
-        target = run.target(reader, roles.columns, settings, fitted_here=True)
+    with _opened(run, reading, roles, settings) as reader:
+        target = run.target(reader, settings, settings, fitted_here=True)
         if isinstance(target, FolderJob) and target.seed is not None:
             if seed not in (None, target.seed):
                 raise InputError(
@@ -85,7 +85,8 @@ def impute(
             filled = (fit.filled or fit.imputer.fill(fit.rows)).table
             impute_report(report, fit.rows, filled, fit.imputer, sampled_from=reader.n_rows)
         summary = summarise(reader, [run.output], counts, fit.imputer)
-    run.finish(summary | {"n_rows_fitted": len(fit.rows), "model": save_model, "report": report})
+    n_fitted = min(len(fit.rows), fit.imputer.max_fit_rows)
+    run.finish(summary | {"n_rows_fitted": n_fitted, "model": save_model, "report": report})
 
 
 def draw(
@@ -144,11 +145,27 @@ def draw(
     run.finish(summary | {"method": "draws", "seed": seed, "device": device, "forest": "native"})
 
 
-@contextmanager
-def _opened(run: Run, reading: ReadOptions, roles: Roles) -> Iterator[Reader]:
-    from gpuimpute.io.base import locate
+def _reads(roles: Roles) -> dict[str, str]:
+    return {} if roles.rules is None else {"--rules": roles.rules}
 
-    with run.start(), run.open(replace(reading, categorical=roles.categorical or ())) as reader:
+
+def _settings(roles: Roles) -> dict[str, Any]:
+    """The rules are read now: a worker may not see their file, and it may change before a resume."""
+    from gpuimpute.rules.written import read_rules
+
+    return given(roles) | ({} if roles.rules is None else {"rules": read_rules(roles.rules)})
+
+
+@contextmanager
+def _opened(
+    run: Run, reading: ReadOptions, roles: Roles, settings: dict[str, Any]
+) -> Iterator[Reader]:
+    from gpuimpute.io.base import locate
+    from gpuimpute.rules.files import reading_under
+
+    unused = [*(roles.ignore or ()), *(roles.group or ())]
+    reading = replace(reading, categorical=roles.categorical or (), unused=unused)
+    with run.start(), run.open(reading_under(reading, settings.get("rules", {}))) as reader:
         for setting, names in named_columns(roles).items():
             locate(reader.schema.names, names, setting)
         yield reader

@@ -15,7 +15,8 @@ Input = Annotated[
     str,
     Argument(
         metavar="IN",
-        help="A CSV, TSV or Parquet file, a folder of Parquet files, a URL, or - for stdin.",
+        help="A CSV, Parquet, Excel, Stata, SPSS or SAS file, a folder of Parquet files, "
+            "a URL, or - for stdin.",
     ),
 ]
 Categorical = Annotated[
@@ -46,6 +47,22 @@ class Roles:
         Setting("COL", "Let only this column inform the fill; repeat for several."),
     ] = None
     categorical: Categorical = None
+    group: Annotated[
+        list[str] | None,
+        Setting("COL", "Names a row's unit, such as a patient or a sensor; repeat for several."),
+    ] = None
+    time: Annotated[
+        str | None, Setting("COL", "Dates or numbers that order the rows within each group.")
+    ] = None
+    look_ahead: Annotated[
+        bool, Setting(None, "Use only earlier rows as neighbours, as for a forecast.")
+    ] = True
+    ignore: Annotated[
+        list[str] | None, Setting("COL", "Neither fill nor consult this column; repeat for several.")
+    ] = None
+    rules: Annotated[
+        str | None, Setting("F.toml", "Rules that fills must obey; 'gpuimpute inspect' drafts them.")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +75,8 @@ class Outputs:
             "--output",
             "-o",
             metavar="OUT",
-            help="A .csv, .tsv, .csv.gz or .parquet file, a folder, a URL, or - for stdout.",
+            help="A .csv, .csv.gz, .parquet, .xlsx, .dta or .sav file, a folder, a URL, "
+            "or - for stdout.",
         ),
     ]
     mask: Annotated[

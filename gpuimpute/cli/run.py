@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ from gpuimpute.io.options import ReadOptions
 from gpuimpute.io.parquet import FolderReader
 from gpuimpute.jobs.folders import FolderJob
 from gpuimpute.jobs.streaming import Destination, chunk_bytes
+from gpuimpute.rules.files import keys_for
 
 if TYPE_CHECKING:
     from gpuimpute.jobs.cluster import Workers
@@ -99,11 +100,17 @@ class Run:
         return {"device": self.machine.device, "n_jobs": jobs, "memory": self.machine.memory}
 
     def target(
-        self, reader: Reader, wanted: Sequence[str] | None, settings: Any, *, fitted_here: bool
+        self, reader: Reader, roles: Mapping[str, Any], settings: Any, *, fitted_here: bool
     ) -> Destination | FolderJob:
-        """Check the outputs against the input. `wanted` names the columns to fill, if not all."""
-        complete = (wanted or reader.schema.names) if self.outputs.strict else []
-        output = Destination(self.output, self.mask, tuple(complete), self.n_bytes)
+        """Check the outputs against the input. `roles` holds an imputer's parameters."""
+        rules = {name: keys_for(roles.get("rules") or {}, name) for name in reader.schema.names}
+        complete = [
+            name
+            for name in (roles.get("columns") or rules if self.outputs.strict else ())
+            if rules[name].get("fill", True) and name not in (roles.get("ignore") or ())
+        ]
+        codes = {name: keys["missing"] for name, keys in rules.items() if "missing" in keys}
+        output = Destination(self.output, self.mask, tuple(complete), self.n_bytes, codes)
         if isinstance(reader, FolderReader) and not names_a_file(self.output):
             if self.mask and names_a_file(self.mask):
                 raise InputError(f"-o is a folder, so --mask must be one too; got {self.mask}.")

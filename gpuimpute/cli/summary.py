@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 MAX_LISTED = 30
 MAX_NAMED = 8
 MAX_WIDTH = 40
+NOTABLY_UNLIKE = 0.2
 _LIBRARIES = ("numpy", "numba", "pandas", "pyarrow", "scikit-learn")
 _REASONS = {
     "empty": "no values",
@@ -40,11 +41,13 @@ def summarise(
             "name": name,
             "n_gaps": counts.gaps[name],
             "n_filled": counts.filled[name],
+            "n_inapplicable": counts.inapplicable[name],
             "n_fallback": counts.fallback[name],
             "n_unseen": counts.unseen[name],
             "unseen": counts.examples.get(name, []),
             "n_outside": counts.outside[name],
-            **dict.fromkeys(("method", "metric", "error", "baseline_error", "passed_through")),
+            **dict.fromkeys(("method", "metric", "error", "baseline_error", "unit", "unlike")),
+            "passed_through": None,
         }
         for name in names
     ]
@@ -57,6 +60,9 @@ def summarise(
         "n_filled": counts.filled.total(),
         "n_left": counts.left.total(),
         "n_empty_rows": counts.n_empty_rows,
+        "n_inapplicable": counts.inapplicable.total(),
+        "n_unplaced_rows": counts.n_unplaced,
+        "rule_notes": dict(counts.notes),
         "n_files": counts.n_files,
         "n_files_skipped": counts.n_files_skipped,
         "markers": dict(reader.markers.most_common()),
@@ -76,14 +82,17 @@ def _add_model(columns: list[dict[str, Any]], reader: Reader, imputer: Any) -> N
     from gpuimpute.table import align, as_table
 
     places = align(as_table(reader.schema.empty_table()), imputer.schema_)
-    errors = imputer.errors_.to_dict("records")
+    errors = imputer.errors_.assign(unlike=imputer.unlike_.to_numpy()).to_dict("records")
     by_name = dict(zip(imputer.errors_.index, errors, strict=True))
+    keys = imputer.description_.keys
     for entry in columns:
         entry["passed_through"] = "unknown"
     for column, place in zip(imputer.schema_.columns, places, strict=True):
         entry, row = columns[place], by_name.get(column.name, {})
-        entry["passed_through"] = column.reason or None
-        for key in ("method", "metric", "error", "baseline_error"):
+        is_key = keys is not None and column.position in keys.positions
+        entry["passed_through"] = None if is_key else column.reason or None
+        entry["unit"] = column.unit or None
+        for key in ("method", "metric", "error", "baseline_error", "unlike"):
             value = row.get(key)
             entry[key] = None if isinstance(value, float) and not math.isfinite(value) else value
 
@@ -116,8 +125,9 @@ def print_summary(summary: dict[str, Any], stderr: bool = False) -> None:
             say(f"... and {len(filled) - MAX_LISTED} more columns, which --json lists.")
         say()
         if scored:
-            say("Errors are measured on known cells that were hidden; the baseline fills those")
-            say("with the median or mode. Both assume that cells are missing completely at random.")
+            say("Errors come from known cells that were hidden the way the table lacks its own.")
+            say("The baseline is the median or mode. If a value is missing because of what it is,")
+            say("both are too low.")
     for line in _remarks(summary):
         say(line)
 
@@ -126,7 +136,8 @@ def _table(columns: list[dict[str, Any]], scored: bool) -> Iterator[str]:
     rows = [["column", "filled", "error", "baseline", "measure", "method"]]
     for column in columns:
         figures = [_figure(column[key]) for key in ("error", "baseline_error")]
-        words = [column[key] or "" for key in ("metric", "method")]
+        unit = ", seconds" * (column["unit"] == "s")
+        words = [(column["metric"] or "") + unit, column["method"] or ""]
         rows.append([printable(column["name"]), f"{column['n_filled']:,}", *figures, *words])
     widths = [min(max(map(cell_len, cells)), MAX_WIDTH) for cells in zip(*rows, strict=True)]
     for row in rows:
@@ -146,9 +157,14 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
         f"{c['name']} ({_REASONS[c['passed_through']]})" for c in columns if c["passed_through"]
     ]
     left = [
-        f"{c['name']} ({c['n_gaps'] - c['n_filled']:,})"
+        f"{c['name']} ({count:,})"
         for c in columns
-        if c["n_gaps"] > c["n_filled"]
+        if (count := c["n_gaps"] - c["n_filled"] - c["n_inapplicable"]) > 0
+    ]
+    unlike = [
+        f"{c['name']} ({c['unlike']:.0%})"
+        for c in columns
+        if c["n_filled"] and (c["unlike"] or 0) >= NOTABLY_UNLIKE
     ]
     unseen = [
         f"{c['name']} ({c['n_unseen']:,}: {', '.join(map(repr, c['unseen']))})"
@@ -159,7 +175,9 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
     lists = {
         "Read as gaps": markers,
         "Passed through": passed,
+        "Not applicable, so left empty": counted("n_inapplicable"),
         "Gaps that remain": left,
+        "Gaps in rows unlike any that have the column, whose error is not known": unlike,
         "No donor, so filled with the median or mode": [] if rough else counted("n_fallback"),
         "Levels that the model has not seen, kept as they are": unseen,
         # A sample nearly always misses the extremes, and that is no news.
@@ -170,6 +188,10 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
             yield f"{title}: {_listed(items)}."
     if summary["n_empty_rows"]:
         yield f"{_count(summary['n_empty_rows'], 'row')} had no value at all to guide the fill."
+    if not fitted or fitted < summary["n_rows"]:  # a fit on all rows has warned of these
+        if summary["n_unplaced_rows"]:
+            yield f"{_count(summary['n_unplaced_rows'], 'row')} lacked a group or a time."
+        yield from (f"{note}: {count:,}." for note, count in summary["rule_notes"].items())
     if fitted and fitted < summary["n_rows"]:
         yield f"Fitted on a sample of {fitted:,} rows (see --max-fit-rows)."
     if summary["n_files_skipped"]:

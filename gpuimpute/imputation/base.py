@@ -159,6 +159,11 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         self.__dict__.update({name: value for name, value in given.items() if name != "self"})
 
     @property
+    def has_keys(self) -> bool:
+        """Whether it has groups or times, so that a row's fill depends on the others of its call."""
+        return self.group is not None or self.time is not None
+
+    @property
     def _roles(self) -> Roles:
         return Roles(**{role.name: getattr(self, role.name) for role in fields(Roles)})
 
@@ -257,11 +262,11 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         check_limit(n_trees, MAX_TREES, "n_estimators is {}", "use fewer trees")
         check_fit(backend, n_rows, n_columns, n_trees * hasattr(self, "n_estimators"))
         if will_fill:
-            check_fill(backend, table.n_rows, n_columns, self._roles.has_keys)
+            check_fill(backend, table.n_rows, n_columns, self.has_keys)
 
     def _fill(self, table: Table, labels: Table | None, backend: Backend) -> _Done:
         description = self.description_
-        check_fill(backend, table.n_rows, len(description.layout.n_levels), self._roles.has_keys)
+        check_fill(backend, table.n_rows, len(description.layout.n_levels), self.has_keys)
         rows, stages = description.rows(table, backend), move(self.stages_, backend.to_device)
         values, order = description.encode(rows, labels), description.order(rows)
         fallback = run_stages(stages, description.layout, values, order, backend)

@@ -145,11 +145,6 @@ class Roles:
         wanted = getattr(self, parameter)
         return None if wanted is None else table.locate(wanted, parameter)
 
-    @property
-    def has_keys(self) -> bool:
-        """Whether a row's fill may depend on other rows."""
-        return self.group is not None or self.time is not None
-
     def unused(self, table: Table) -> set[int]:
         """The columns that are neither filled nor inform a fill."""
         unused = set(self.locate(table, "ignore") or ())

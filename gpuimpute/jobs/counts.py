@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gpuimpute.table import Schema, as_table, novelties
+from gpuimpute.rules.view import holds
+from gpuimpute.table import Schema, Table, as_table, novelties
 
 MAX_EXAMPLES = 5
+
+# The values that the rules take for gaps, by the name of the column.
+Codes = Mapping[str, Collection[Any]]
 
 
 @dataclass
@@ -26,12 +31,17 @@ class FillCounts:
         Fills that are the rough fix, because no donor was found.
     unseen, outside : Counter
         Observed cells with a level that the model has not seen, or outside its range.
+    inapplicable : Counter
+        Gaps that a rule leaves empty, because the column does not apply to the row.
+    notes : Counter
+        Cells that are at odds with a rule, by what is to be said of them.
     examples : dict
         The first few unseen levels in sorted order.
     """
 
     n_rows: int = 0
     n_empty_rows: int = 0
+    n_unplaced: int = 0
     n_files: int = 0
     n_files_skipped: int = 0
     gaps: Counter[str] = field(default_factory=Counter)
@@ -39,12 +49,14 @@ class FillCounts:
     fallback: Counter[str] = field(default_factory=Counter)
     unseen: Counter[str] = field(default_factory=Counter)
     outside: Counter[str] = field(default_factory=Counter)
+    inapplicable: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def left(self) -> Counter[str]:
-        """The gaps that remain."""
-        return self.gaps - self.filled
+        """The gaps that remain, though the column applies."""
+        return self.gaps - self.filled - self.inapplicable
 
     def add(self, other: FillCounts) -> None:
         for item in fields(self):
@@ -53,19 +65,19 @@ class FillCounts:
         for name, levels in other.examples.items():
             self.examples[name] = sorted({*levels, *self.examples.get(name, ())})[:MAX_EXAMPLES]
 
-    def count_fills(self, before: pa.Table, after: pa.Table) -> np.ndarray:
+    def count_fills(self, before: pa.Table, after: pa.Table, codes: Codes) -> np.ndarray:
         """Count the gaps that `after` fills. Returns them as bool of shape (n_rows, n_columns)."""
-        gaps = as_table(before).gaps()
-        filled = gaps & ~as_table(after.select(range(before.num_columns))).gaps()
+        gaps = gaps_in(before, codes)
+        filled = gaps & ~gaps_in(after.select(range(before.num_columns)), codes)
         self.n_rows += before.num_rows
         self.n_empty_rows += int(gaps.all(axis=1).sum()) if before.num_columns > 1 else 0
         self.gaps += by_name(before.column_names, gaps.sum(axis=0))
         self.filled += by_name(before.column_names, filled.sum(axis=0))
         return filled
 
-    def count_novelties(self, table: pa.Table, schema: Schema) -> None:
+    def count_novelties(self, table: Table, schema: Schema) -> None:
         """Count what `table` holds that the fitted rows did not."""
-        for found in novelties(as_table(table), schema):
+        for found in novelties(table, schema):
             name = str(found.name)
             self.unseen[name] += sum(found.unseen.values())
             self.outside[name] += found.n_below + found.n_above
@@ -75,11 +87,20 @@ class FillCounts:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> FillCounts:
         """Undo ``vars``, after a trip through JSON."""
-        counters = ("gaps", "filled", "fallback", "unseen", "outside")
-        values: dict[str, Any] = stored | {name: Counter(stored[name]) for name in counters}
+        counters = [name for name, item in vars(cls()).items() if isinstance(item, Counter)]
+        values: dict[str, Any] = stored | {name: Counter(stored.get(name)) for name in counters}
         return cls(**values)
 
 
 def by_name(names: list[str], counts: Any) -> Counter[str]:
     """The counts that are not zero, by column name."""
     return +Counter(dict(zip(names, map(int, counts), strict=True)))
+
+
+def gaps_in(rows: pa.Table, codes: Codes) -> np.ndarray:
+    table = as_table(rows)
+    gaps = table.gaps()
+    for position, name in enumerate(rows.column_names):
+        if codes.get(name):
+            gaps[:, position] |= holds(table.read(position), codes[name], np)
+    return gaps

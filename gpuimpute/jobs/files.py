@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from gpuimpute.backend import get_backend
@@ -18,12 +20,14 @@ from gpuimpute.jobs.folders import FolderJob
 from gpuimpute.jobs.streaming import (
     ChunkFiller,
     Destination,
-    count_fallbacks,
+    count_novelties,
+    model_counts,
     fill_file,
     filler_from,
     filler_of,
     read_sample,
 )
+from gpuimpute.rules.files import reads_as_text
 from gpuimpute.settings import mention
 from gpuimpute.table import Column
 
@@ -34,6 +38,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("gpuimpute")
 
 COPIES_TO_FIT = 3  # as read, encoded and filled
+COPIES_WITH_NEIGHBOURS = 11
 
 _FRACTIONS = {"ms": ".000", "us": ".000000", "ns": ".000000000"}
 
@@ -51,32 +56,44 @@ def fit_input(
     imputer: Any, reader: Reader, n_bytes: int, keep_model: bool, workers: Workers | None = None
 ) -> Fit:
     """Fit on all of an input, or on a sample if it has more than ``imputer.max_fit_rows`` rows."""
-    whole = reader.n_rows <= imputer.max_fit_rows
-    check_room(reader, min(reader.n_rows, imputer.max_fit_rows), COPIES_TO_FIT, "max_fit_rows")
-    if whole:
-        rows = reader.read()
+    if imputer.has_keys or reader.n_rows <= imputer.max_fit_rows:
+        rows, extra = read_whole(reader, imputer), None
     else:
+        check_room(reader, imputer.max_fit_rows, COPIES_TO_FIT, f"Lower {mention('max_fit_rows')}")
         declared = locate(reader.schema.names, imputer.categorical or (), "categorical")
-        rows = read_sample(reader, imputer.max_fit_rows, imputer.random_state, declared, n_bytes)
-    arguments = imputer, rows, whole, keep_model
+        rows, extra = read_sample(
+            reader, imputer.max_fit_rows, imputer.random_state, declared, n_bytes
+        )
+    arguments = imputer, rows, extra, keep_model
     imputer, filled = workers.call(_fit, *arguments) if workers else _fit(*arguments)
     return Fit(imputer, rows, filled)
 
 
-def check_room(reader: Reader, n_rows: int, n_copies: int, setting: str) -> None:
+def read_whole(reader: Reader, imputer: Any) -> pa.Table:
+    if imputer.has_keys:
+        way_out = "A row's neighbours may be anywhere in the input, so split it by group or by period"
+        check_room(reader, reader.n_rows, COPIES_WITH_NEIGHBOURS, way_out)
+    else:
+        check_room(reader, reader.n_rows, COPIES_TO_FIT, f"Lower {mention('max_fit_rows')}")
+    return reader.read()
+
+
+def check_room(reader: Reader, n_rows: int, n_copies: int, way_out: str) -> None:
     """Refuse, before reading them, rows of which `n_copies` cannot be held in memory."""
     needed = 8 * n_rows * len(reader.schema) * n_copies
     if needed > (free := free_host_memory()):
         raise MemoryLimitError(
             f"{n_rows:,} rows of {len(reader.schema):,} columns need at least "
-            f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. Lower {mention(setting)}."
+            f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {way_out}."
         )
 
 
-def _fit(imputer: Any, rows: pa.Table, whole: bool, keep_model: bool) -> tuple[Any, Filled | None]:
-    if whole:
+def _fit(
+    imputer: Any, rows: pa.Table, extra: np.ndarray | None, keep_model: bool
+) -> tuple[Any, Filled | None]:
+    if extra is None:
         return imputer, imputer.fit_fill(rows, keep_model=keep_model)
-    return imputer.fit(rows), None
+    return imputer.fit_sample(rows, extra), None
 
 
 def write_fit(
@@ -85,22 +102,38 @@ def write_fit(
     """Write the input that `fit` came from, filled."""
     if fit.filled is None:
         return write_applied(fit.imputer, reader, target, workers)
-    counts = write_table(fit.filled.table, reader, target, fit.imputer.seed_)
-    counts.add(count_fallbacks(fit.filled))
+    return _write_filled(fit.filled, reader, target, fit.imputer.seed_)
+
+
+def _write_filled(
+    filled: Filled, reader: Reader, target: Destination | FolderJob, seed: int
+) -> FillCounts:
+    counts = write_table(filled.table, filled.inapplicable, reader, target, seed)
+    counts.add(model_counts(filled))
     return counts
 
 
 def write_table(
-    filled: pa.Table, reader: Reader, target: Destination | FolderJob, seed: int
+    filled: pa.Table,
+    inapplicable: Mapping[Any, np.ndarray],
+    reader: Reader,
+    target: Destination | FolderJob,
+    seed: int,
 ) -> FillCounts:
-    """Write an input that has been filled in memory."""
-    return _write(reader, filler_from(filled), target, seed)
+    """Write an input that has been filled in memory. `inapplicable` is as in `Filled`."""
+    return _write(reader, filler_from(filled, inapplicable), target, seed)
 
 
 def write_applied(
     imputer: Any, reader: Reader, target: Destination | FolderJob, workers: Workers | None = None
 ) -> FillCounts:
-    """Stream an input through a fitted imputer."""
+    """Stream an input through a fitted imputer. With groups or times it is filled as a whole."""
+    if imputer.has_keys:
+        rows = read_whole(reader, imputer)
+        filled = workers.call(imputer.fill, rows) if workers else imputer.fill(rows)
+        counts = _write_filled(filled, reader, target, imputer.seed_)
+        count_novelties(counts, imputer, rows)
+        return counts
     if workers is None:
         return _write(reader, filler_of(imputer), target, imputer.seed_)
     with workers.holding(imputer):
@@ -129,9 +162,12 @@ def expected_styles(imputer: Any) -> dict[str | int, Style]:
     They come from the model, not from the file, so that a row's fill does not depend on its batch.
     """
     stored = imputer.csv_styles_ or {}
+    rules = {rule.position: rule for rule in imputer.description_.rules.columns}
     styles: dict[str | int, Style] = {}
     for column in imputer.schema_.modelled:
-        name = str(column.name)
+        name, rule = str(column.name), rules.get(column.position)
+        if rule is not None and name not in stored and reads_as_text(rule.written()):
+            continue
         if style := Style.from_dict(stored[name]) if name in stored else _style_of(column):
             styles[name if imputer.schema_.named else column.position] = style
     return styles

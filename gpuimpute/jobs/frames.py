@@ -16,9 +16,10 @@ from gpuimpute.imputation.imputers import make_imputer
 from gpuimpute.jobs.cluster import reissue, run_alone
 from gpuimpute.jobs.streaming import take_rows
 from gpuimpute.parameters import check_count
+from gpuimpute.rules.written import read_rules
 from gpuimpute.seeds import resolve_seed
 from gpuimpute.table import as_table
-from gpuimpute.table.sample import RareRows, choose_rows, find_rare_rows, merge_rare_rows
+from gpuimpute.table.sample import RareRows, Sample, choose_rows, find_rare_rows, merge_rare_rows
 
 MERGE_WIDTH = 16
 
@@ -33,7 +34,7 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
         raise InputError(f"X is a Dask {type(X).__name__}; pass a Dask DataFrame")
     imputer = make_imputer(method, **options)
     seed = resolve_seed(imputer.random_state)  # a task may run twice, and must agree with itself
-    imputer.set_params(random_state=seed)
+    imputer.set_params(random_state=seed, rules=read_rules(imputer.rules) or None)
     meta = make_meta(X)
     declared = imputer.categorical
     categorical = [] if declared is None else as_table(meta).locate(declared, "categorical")
@@ -44,15 +45,15 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
     starts = np.cumsum([0, *dask.compute(*map(delayed(len), parts))]).tolist()
     limit = imputer.max_fit_rows
     max_rows = starts[-1] if limit is None else check_count("max_fit_rows", limit)
-    whole = starts[-1] <= max_rows
-    pieces = parts
+    whole = starts[-1] <= max_rows or imputer.has_keys  # neighbours may be in any partition
+    pieces, extra = parts, None
     if not whole:
-        rows = _choose(parts, starts, max_rows, seed, categorical)
+        rows, extra = _choose(parts, starts, max_rows, seed, categorical)
         pieces = [
             delayed(take_rows)(part, start, rows[slice(*np.searchsorted(rows, [start, stop]))])
             for part, start, stop in zip(parts, starts, starts[1:], strict=False)
         ]
-    fitted = delayed(run_alone)(_fit, imputer, delayed(concat)(pieces), whole).persist()
+    fitted = delayed(run_alone)(_fit, imputer, delayed(concat)(pieces), extra).persist()
     added = reissue(delayed(_without_model)(fitted).compute())
     meta = concat([meta, added.set_axis(meta.index)], axis=1) if added.shape[1] else meta
 
@@ -67,7 +68,7 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
 
 def _choose(
     parts: list[Any], starts: list[int], max_rows: int, seed: int, categorical: list[int]
-) -> np.ndarray:
+) -> Sample:
     covers = [delayed(_cover)(p, s, seed, categorical) for p, s in zip(parts, starts, strict=False)]
     while len(covers) > 1:
         groups = range(0, len(covers), MERGE_WIDTH)
@@ -79,12 +80,12 @@ def _cover(part: Any, start: int, seed: int, categorical: list[int]) -> list[Rar
     return find_rare_rows(as_table(part), start, seed, categorical)
 
 
-def _fit(imputer: Any, table: Any, whole: bool) -> tuple[Any, Any]:
+def _fit(imputer: Any, table: Any, extra: np.ndarray | None) -> tuple[Any, Any]:
     """Return the filled table if it is the whole input, else the model; and any added columns."""
-    if whole:
+    if extra is None:
         kept = filled = imputer.fit_fill(table, keep_model=False).table
     else:
-        kept = imputer.fit(table)
+        kept = imputer.fit_sample(table, extra)
         filled = imputer.fill(table.iloc[:1]).table
     return kept, filled.iloc[:0, table.shape[1] :]
 
@@ -101,4 +102,6 @@ def _slice(fitted: Any, start: int, stop: int) -> Any:
 
 def _fill(fitted: Any, part: Any) -> Any:
     (imputer, _), _ = fitted
-    return reissue(run_alone(imputer.fill, part)).table
+    filled = reissue(run_alone(imputer.fill, part))
+    filled.warn()
+    return filled.table

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from gpuimpute.errors import GpuImputeError
 from gpuimpute.io.base import CHUNK_BYTES, Chunk, Reader
 from gpuimpute.io.formats import open_writer
 from gpuimpute.io.parquet import ParquetReader
-from gpuimpute.jobs.counts import FillCounts, by_name
+from gpuimpute.jobs.counts import Codes, FillCounts, by_name
 from gpuimpute.settings import mention
 from gpuimpute.table import as_table
 from gpuimpute.table.sample import choose_rows, find_rare_rows, merge_rare_rows
@@ -47,12 +48,15 @@ class Destination:
         Columns in which a remaining gap is an error.
     n_bytes : int
         The size of a chunk.
+    codes : dict
+        The values that stand for gaps in each column.
     """
 
     url: str
     mask: str | None = None
     strict: tuple[str, ...] = ()
     n_bytes: int = CHUNK_BYTES
+    codes: Codes = field(default_factory=dict)
 
     @property
     def urls(self) -> list[str]:
@@ -80,16 +84,16 @@ def chunk_bytes(memory: int | str | None) -> int:
 
 def read_sample(
     reader: Reader, max_rows: int, seed: int, categorical: Collection[int], n_bytes: int
-) -> pa.Table:
-    """Read the rows that `gpuimpute.table.sample.sample_rows` would choose from the whole input."""
+) -> tuple[pa.Table, np.ndarray]:
+    """Read the rows that `sample_rows` would choose from the whole input, with its `extra`."""
     logger.info("Choosing %s of %s rows to fit on", f"{max_rows:,}", f"{reader.n_rows:,}")
     covers = merge_rare_rows(
         find_rare_rows(as_table(table), start, seed, categorical)
         for start, table in _numbered(reader, n_bytes)
     )
-    rows = choose_rows(covers, reader.n_rows, max_rows, seed)
+    rows, extra = choose_rows(covers, reader.n_rows, max_rows, seed)
     pieces = (take_rows(table, start, rows) for start, table in _numbered(reader, n_bytes))
-    return pa.concat_tables(pieces).combine_chunks()
+    return pa.concat_tables(pieces).combine_chunks(), extra
 
 
 def take_rows(piece: Any, start: int, rows: np.ndarray) -> Any:
@@ -105,17 +109,32 @@ def _numbered(reader: Reader, n_bytes: int) -> Iterator[tuple[int, pa.Table]]:
         start += len(chunk.table)
 
 
-def count_fallbacks(filled: Filled) -> FillCounts:
-    """Count the fills that are only the rough fix."""
-    return FillCounts(fallback=by_name(list(map(str, filled.n_fallback.index)), filled.n_fallback))
+def model_counts(filled: Filled) -> FillCounts:
+    """What only the model can count."""
+    return FillCounts(
+        n_unplaced=filled.n_unplaced,
+        fallback=by_name(list(map(str, filled.n_fallback.index)), filled.n_fallback),
+        notes=Counter(filled.notes),
+    )
+
+
+def _inapplicable(rows: Mapping[Any, np.ndarray], start: int, stop: int) -> Counter[str]:
+    counts = (np.diff(np.searchsorted(found, [start, stop]))[0] for found in rows.values())
+    return by_name(list(map(str, rows)), counts)
 
 
 def fill_table(imputer: Any, table: pa.Table) -> tuple[pa.Table, FillCounts]:
     """Fill one chunk with a fitted imputer."""
     filled = imputer.fill(table)
-    counts = count_fallbacks(filled)
-    counts.count_novelties(table, imputer.schema_)
+    counts = model_counts(filled)
+    counts.inapplicable = _inapplicable(filled.inapplicable, 0, len(table))
+    count_novelties(counts, imputer, table)
     return filled.table, counts
+
+
+def count_novelties(counts: FillCounts, imputer: Any, table: pa.Table) -> None:
+    view = imputer.description_.rules.view(as_table(table), imputer.schema_)
+    counts.count_novelties(view, imputer.schema_)
 
 
 def filler_of(imputer: Any) -> ChunkFiller:
@@ -123,13 +142,15 @@ def filler_of(imputer: Any) -> ChunkFiller:
     return lambda chunks, _: ((c, *fill_table(imputer, c.table)) for c in chunks)
 
 
-def filler_from(filled: pa.Table) -> ChunkFiller:
+def filler_from(filled: pa.Table, inapplicable: Mapping[Any, np.ndarray]) -> ChunkFiller:
     """Deal out the rows of an input that has been filled as a whole."""
 
     def deal(chunks: Iterator[Chunk], start: int) -> Iterator[tuple[Chunk, pa.Table, FillCounts]]:
         for chunk in chunks:
-            yield chunk, filled.slice(start, len(chunk.table)), FillCounts()
-            start += len(chunk.table)
+            stop = start + len(chunk.table)
+            counts = FillCounts(inapplicable=_inapplicable(inapplicable, start, stop))
+            yield chunk, filled[start:stop], counts
+            start = stop
 
     return deal
 
@@ -153,7 +174,7 @@ def fill_file(
             if isinstance(reader, ParquetReader):
                 table, filled = reader.as_stored(table), reader.as_stored(filled)
             counts.add(counted)
-            marks = counts.count_fills(table, filled)
+            marks = counts.count_fills(table, filled, output.codes)
             if unfilled := sorted(set(counts.left) & set(output.strict)):
                 raise GapsRemainError(unfilled, output.url)
             write(chunk, filled)
