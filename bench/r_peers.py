@@ -43,3 +43,19 @@ def require(context: Context, peer: str, masked: pd.DataFrame) -> pd.DataFrame:
     if filled is None:
         raise (Skipped if outcome["status"] == "skipped" else RuntimeError)(outcome["reason"])
     return filled
+
+
+def mice(
+    context: Context, method: str, tables: list[np.ndarray], kinds: str, m: int
+) -> tuple[np.ndarray, Outcome]:
+    """Return (len(tables), m, n, p) draws. `kinds` has "c" for a column of codes, else "n"."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "tables.csv"), Path(folder, "draws.txt")
+        stacked = pd.concat(dict(enumerate(map(pd.DataFrame, tables))))
+        stacked.droplevel(1).add_prefix("v").to_csv(source)
+        outcome = context.r("mice.R", source, kinds, method, m, target, needs="mice", timeout=7200)
+        if outcome["status"] != "ok":
+            raise (Skipped if outcome["status"] == "skipped" else RuntimeError)(outcome["reason"])
+        draws = np.repeat(np.array(tables)[:, None], m, axis=1).swapaxes(2, 3)
+        draws[np.isnan(draws)] = np.loadtxt(target)
+    return draws.swapaxes(2, 3), outcome

@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # what editors and type checkers see
     from gpuimpute.imputation.published import rf_impute_unsupervised as rf_impute_unsupervised
     from gpuimpute.imputation.published import rough_fix as rough_fix
     from gpuimpute.imputation.scoring.compare import compare_imputers as compare_imputers
+    from gpuimpute.inspection.checks import inspect as inspect
     from gpuimpute.models.decision_tree import DecisionTreeClassifier as DecisionTreeClassifier
     from gpuimpute.models.naive_bayes import NaiveBayes as NaiveBayes
     from gpuimpute.models.random_forest import RandomForestClassifier as RandomForestClassifier
@@ -43,6 +44,7 @@ if TYPE_CHECKING:  # what editors and type checkers see
     from gpuimpute.report.tables import plot_gaps as plot_gaps
     from gpuimpute.report.tables import plot_proximity_map as plot_proximity_map
     from gpuimpute.uncertainty.explanation import explain_fills as explain_fills
+    from gpuimpute.uncertainty.multiple import Draws as Draws
     from gpuimpute.uncertainty.multiple import multiple_impute as multiple_impute
     from gpuimpute.uncertainty.pooling import pool as pool
 
@@ -61,6 +63,7 @@ _HOMES = {
     "rf_impute_unsupervised": "imputation.published",
     "compare_imputers": "imputation.scoring.compare",
     "load": "api",
+    "inspect": "inspection.checks",
     "DeviceError": "errors",
     "GpuImputeError": "errors",
     "GpuImputeWarning": "errors",
@@ -83,6 +86,7 @@ _HOMES = {
     "plot_proximity_map": "report.tables",
     "impute_report": "report.page",
     "evaluate_report": "report.page",
+    "Draws": "uncertainty.multiple",
     "multiple_impute": "uncertainty.multiple",
     "explain_fills": "uncertainty.explanation",
     "proximity_matrix": "proximity.matrix",

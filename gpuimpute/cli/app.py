@@ -17,6 +17,7 @@ from gpuimpute.cli.doctor import doctor
 from gpuimpute.cli.evaluate import evaluate
 from gpuimpute.cli.flags import as_flag, subcommand
 from gpuimpute.cli.impute import draw, impute
+from gpuimpute.cli.inspect import inspect
 from gpuimpute.errors import GpuImputeError
 from gpuimpute.settings import mentioned_as
 
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 # Subcommands, in the order of the help page.
 app.command()(subcommand(impute, draws=draw))
+app.command()(subcommand(inspect))
 app.command()(subcommand(apply))
 app.command()(subcommand(evaluate))
 app.command()(doctor)

@@ -43,13 +43,13 @@ def progress(quiet: bool = False, without: str | None = None) -> Iterator[list[s
     """Show the library's log as a live line on a terminal, and as plain lines elsewhere.
 
     `without` names a child logger whose lines are left out.
-    Each distinct warning is printed once, on one line. Yields the list that collects them.
+    Each distinct warning is printed once. Yields the list that collects them.
     """
     seen: list[str] = []
     started = time.monotonic()
 
     def warn(message: Warning | str, *_: object, **__: object) -> None:
-        text = printable(" ".join(str(message).splitlines()))
+        text = "\n  ".join(map(printable, str(message).splitlines()))
         if text not in seen:
             seen.append(text)
             print("warning:", text, file=sys.stderr, flush=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -97,9 +98,13 @@ def draw(
     draws: Annotated[
         int | None, Setting("M", "Multiple imputation: write M tables, OUT-1 to OUT-M.", least=2)
     ] = None,
+    stacked: Annotated[
+        bool, Setting(None, "Write the input and its draws as one table, with .imp and .id.")
+    ] = False,
     forest: Forest = "auto",
     max_fit_rows: MaxFitRows = None,
     seed: Seed = None,
+    report: Report = None,
     display: Display,
     reading: ReadOptions,
     machine: Machine,
@@ -110,7 +115,7 @@ def draw(
     from gpuimpute.cli.summary import summarise
     from gpuimpute.imputation.imputers import DEFAULT_FIT_ROWS
     from gpuimpute.io import access
-    from gpuimpute.jobs.files import COPIES_TO_FIT, check_room, write_table
+    from gpuimpute.jobs.files import COPIES_TO_FIT, check_room, write_stacked, write_table
     from gpuimpute.seeds import resolve_seed
     from gpuimpute.uncertainty.multiple import multiple_impute
 
@@ -118,31 +123,41 @@ def draw(
     if forest not in ("auto", "native"):
         raise InputError(f"--forest {forest} cannot be combined with --draws.")
     run = Run(input, outputs, machine, display)
-    run.check_paths()
-    if access.is_device(run.output):
-        raise InputError(f"--draws writes {draws} files. Name one with -o, such as filled.csv.")
-    runs = []
-    for k in range(draws):
+    if stacked and (outputs.mask or outputs.highlight):
+        raise InputError("--stacked shows the gaps where .imp is 0. Leave out --mask and --highlight.")
+    if not stacked and access.is_device(run.output):
+        raise InputError(f"--draws writes {draws} files. Name one with -o, or pass --stacked.")
+    runs = [run]
+    for k in range(0 if stacked else draws):
         url, mask = access.numbered(run.output, k + 1), None if k else run.mask
         runs.append(replace(run, outputs=replace(outputs, output=url, mask=mask)))
-        runs[-1].check_paths()
-    settings, seed, limit = given(roles), resolve_seed(seed), max_fit_rows or DEFAULT_FIT_ROWS
-    with _opened(run, reading, roles) as reader:
+    for each in runs:
+        each.check_paths(_reads(roles), {"--report": report})
+    if report:
+        from gpuimpute.report.draws import draws_report
+
+    runs = runs[1:] or runs
+    settings, seed, limit = _settings(roles), resolve_seed(seed), max_fit_rows or DEFAULT_FIT_ROWS
+    with _opened(run, reading, roles, settings) as reader:
         if reader.n_rows > limit:
             raise InputError(
                 f"--draws fits on every row and holds all {draws} tables in memory, but "
                 f"{reader.label} has {reader.n_rows:,} rows. Raise --max-fit-rows ({limit:,}) to "
                 "allow that."
             )
-        check_room(reader, reader.n_rows, COPIES_TO_FIT + draws, "draws")
-        targets = [each.target(reader, roles.columns, settings, fitted_here=True) for each in runs]
-        settings |= run.computing()
-        tables = multiple_impute(reader.read(), draws, **settings, random_state=seed)
-        for table, target in zip(tables, targets, strict=True):
-            counts = write_table(table, reader, target, seed)
+        check_room(reader, reader.n_rows, COPIES_TO_FIT + draws, "Lower --draws")
+        targets = [each.target(reader, settings, settings, fitted_here=True) for each in runs]
+        tables = multiple_impute(reader.read(), draws, **settings, **run.computing(), random_state=seed)
+        if stacked:
+            counts = write_stacked(tables, reader, targets[0])
+        for table, left, target in zip(tables, tables.inapplicable, () if stacked else targets, strict=False):
+            counts = write_table(table, left, reader, target, seed)
+        if report:
+            draws_report(report, tables)
         summary = summarise(reader, [each.output for each in runs], counts)
-    device = get_backend(**run.computing()).description
-    run.finish(summary | {"method": "draws", "seed": seed, "device": device, "forest": "native"})
+    summary |= {"method": "draws", "seed": seed, "forest": "native", "report": report}
+    summary["convergence"] = json.loads(tables.convergence.to_json(orient="index"))
+    run.finish(summary | {"device": get_backend(**run.computing()).description})
 
 
 def _reads(roles: Roles) -> dict[str, str]:

@@ -25,6 +25,7 @@ from gpuimpute.io.delimited import CSV
 from gpuimpute.io.formats import check_format, names_a_file, open_reader, output_format
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.io.parquet import FolderReader
+from gpuimpute.io.workbook import WORKBOOK
 from gpuimpute.jobs.folders import FolderJob
 from gpuimpute.jobs.streaming import Destination, chunk_bytes
 from gpuimpute.rules.files import keys_for
@@ -110,7 +111,9 @@ class Run:
             if rules[name].get("fill", True) and name not in (roles.get("ignore") or ())
         ]
         codes = {name: keys["missing"] for name, keys in rules.items() if "missing" in keys}
-        output = Destination(self.output, self.mask, tuple(complete), self.n_bytes, codes)
+        output = Destination(self.output, self.mask, tuple(complete), self.n_bytes, codes, self.outputs.highlight)
+        if output.highlight and output_format(self.output, reader) is not WORKBOOK:
+            raise InputError("--highlight needs an Excel output, such as -o filled.xlsx.")
         if isinstance(reader, FolderReader) and not names_a_file(self.output):
             if self.mask and names_a_file(self.mask):
                 raise InputError(f"-o is a folder, so --mask must be one too; got {self.mask}.")
@@ -122,7 +125,7 @@ class Run:
             raise InputError("--resume needs a folder of Parquet files as IN, and a folder as OUT.")
         for url in output.urls:
             access.check_writable(url)
-        check_format(self.output, reader)
+            check_format(url, reader if url == self.output else None)
         kind = output_format(self.output, reader)
         if self.output == access.STREAM and kind is not CSV and sys.stdout.isatty():
             raise InputError(f"{kind.name} is not for a terminal. Redirect it, or name a file.")

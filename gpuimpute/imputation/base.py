@@ -22,9 +22,12 @@ from gpuimpute.imputation.saving import save_imputer
 from gpuimpute.imputation.stages.base import Learner, move
 from gpuimpute.imputation.state import ROUGH, FillState
 from gpuimpute.imputation.transformer import Transformer
+from gpuimpute.inspection.sample import listed
+from gpuimpute.inspection.series import better_from_neighbours
+from gpuimpute.settings import mention
 from gpuimpute.io.styles import styles_in
 from gpuimpute.parameters import check_count
-from gpuimpute.progress import show_progress
+from gpuimpute.progress import show_progress, warn_caller
 from gpuimpute.seeds import SeedLike, resolve_seed
 from gpuimpute.table import (
     MAX_COLUMNS,
@@ -227,6 +230,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
             gap_counts = description.rules.view(table, schema).gap_counts()
         self.indicated_ = np.flatnonzero(gap_counts).tolist()
         self._roles.warn_of_skipped(schema, gap_counts)
+        description.warn_of_spoilers(sample, backend)
         rows = description.rows(sample, backend)
         state = FillState(backend, description.layout, description.encode(rows, labels), self.seed_)
         state.for_new_rows, state.wanted = keep_model, description.wanted
@@ -242,9 +246,22 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
             self.stages_ = move(fitted.stages, backend.to_host)
         self.n_iter_ = fitted.n_iter
         self.errors_, self.unlike_ = error_tables(description, fitted, gap_counts)
+        if self.time is None and len(fitted.stages) > 1:
+            self._suggest_time(description.rules.view(table, schema))
         history = pd.DataFrame({"relative_error": fitted.history}, dtype=float)
         self.history_ = history.rename_axis("pass")
         return _Done(rows, state.order, *state.finish())
+
+    def _suggest_time(self, view: Table) -> None:
+        modelled, errors = self.schema_.modelled, self.errors_.itertuples()
+        pairs = zip(self.description_.filled_columns, errors, strict=True)
+        measured = {modelled[j].position: row.error for j, row in pairs if row.n_filled}
+        if names := better_from_neighbours(view, measured):
+            warn_caller(
+                f"Neighbouring rows predict {listed(names)} far better than the fill does. If the "
+                f"rows follow each other in time, pass {mention('time')}, and {mention('group')} "
+                "for several series"
+            )
 
     def _fit_method(self, state: FillState) -> FittedMethod:
         learners = self.learners(state)

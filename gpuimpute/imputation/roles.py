@@ -12,6 +12,7 @@ from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.state import Layout
+from gpuimpute.inspection.checks import spoilers, warning_of
 from gpuimpute.progress import warn_caller
 from gpuimpute.imputation.series.order import Order
 from gpuimpute.rules.binding import Binding
@@ -72,6 +73,16 @@ class Description:
     def rows(self, table: Table, backend: Backend) -> Rows:
         layout = self.layout
         return Rows(self.rules, self.schema, table, backend, self.filled_columns, layout.predictors)
+
+    def spoilers(self, table: Table) -> list[str]:
+        """What would spoil the fills of a table with the fitted columns, in their order."""
+        view = self.rules.view(table, self.schema)
+        return spoilers(view, self.schema, self.rules, set(self.filled_columns))
+
+    def warn_of_spoilers(self, table: Table, backend: Backend) -> None:
+        with backend.stage("inspect"):
+            if lines := self.spoilers(table):
+                warn_caller(warning_of(lines))
 
     def order(self, rows: Rows) -> Order | None:
         if self.keys is None:

@@ -88,6 +88,23 @@ def join(url: str, name: str) -> str:
     return f"{url.rstrip('/')}/{name}"
 
 
+def walk(url: str) -> Iterator[str]:
+    """The paths of the files below a folder, through links too."""
+    system, root = resolve(url)
+    if not isinstance(system, LocalFileSystem):
+        yield from system.find(root)
+        return
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read {error.filename}: {reason(error)}.")
+
+    seen: dict[str, str] = {}
+    for folder, _, names in os.walk(root, onerror=refuse, followlinks=True) if os.path.isdir(root) else ():
+        if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
+            raise InputError(f"{folder} and {first} are one folder, which would be read twice.")
+        yield from (f"{folder}/{name}" for name in names)
+
+
 def reason(error: BaseException) -> str:
     """The cause of an I/O failure, without Python's error number."""
     if isinstance(error, FileNotFoundError):

@@ -7,9 +7,12 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import ModuleType
 from typing import IO
 
+import numpy as np
 import pyarrow as pa
 
 from gpuimpute.errors import InputError
@@ -30,6 +33,7 @@ class Chunk:
 
     table: pa.Table
     block: Block | None = None
+    locked: dict[int, np.ndarray] = field(default_factory=dict)  # by column, gaps that must stay
 
 
 class Reader(ABC):
@@ -43,6 +47,7 @@ class Reader(ABC):
         The gaps of a CSV file, by how they are spelled.
     """
 
+    format: Format
     label: str
     schema: pa.Schema
     n_rows: int
@@ -74,12 +79,15 @@ class Writing:
         The tables are the reader's own, filled: keep what the input has around the fills.
     footer : callable
         Gives notes to store in a Parquet file, after the last chunk.
+    highlight : bool
+        Colour the filled cells of a workbook.
     """
 
     url: str
     reader: Reader
     as_typed: bool = True
     footer: Callable[[], Mapping[str, str]] = dict
+    highlight: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,8 @@ class Format:
         Takes a URL, what messages call it, the options, and what a model expects.
     writer : callable or None
         Takes an open file, and gives the function that writes each chunk to it.
+    check : callable
+        Refuses, before any work, an input that the writer could not hold.
     """
 
     name: str
@@ -103,6 +113,15 @@ class Format:
     magic: tuple[bytes, ...]
     reader: Callable[[str, str, ReadOptions, Expected], Reader]
     writer: Callable[[IO[bytes], Writing], AbstractContextManager[Write]] | None
+    check: Callable[[Reader], None] = lambda _: None
+
+
+def extra(module: str, kind: str) -> ModuleType:
+    """Import the library for a format."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InputError(f"{kind} files need {module}: install 'gpuimpute[formats]'.") from None
 
 
 def locate(names: Sequence[str], wanted: Sequence[str], setting: str) -> list[int]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,86 +13,107 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from gpuimpute.errors import GpuImputeWarning, InputError
+from gpuimpute.errors import InputError
 from gpuimpute.io import access
 from gpuimpute.io.base import CHUNK_BYTES, Chunk, Expected, Format, Reader, Write, Writing, locate
 from gpuimpute.io.options import ReadOptions
-from gpuimpute.io.records import CsvFile, quote
-from gpuimpute.io.styles import styled_schema, trim_cells
-from gpuimpute.io.survey import ColumnSurvey
+from gpuimpute.io.records import Block, CsvFile, quote
+from gpuimpute.io.styles import Style, styled_schema
+from gpuimpute.io.survey import Survey, are_markers
+from gpuimpute.io.verdicts import Verdicts
+from gpuimpute.progress import logger, warn_caller
 from gpuimpute.settings import mention
 
 
 class CsvReader(Reader):
     """A CSV file. Opening it reads it through once, to type each column from all its cells."""
 
-    def __init__(self, url: str, label: str, options: ReadOptions, expected: Expected) -> None:
+    def __init__(
+        self, url: str, label: str, options: ReadOptions, expected: Expected, text: str | None = None
+    ) -> None:
         self.label, self.options = label, options
-        self.file = CsvFile(url, label, options)
+        self.file = CsvFile(url, label, options, text)
         names = self.file.names
         locate(names, options.categorical, "categorical")
-        patterns = [style.pattern for style in (expected or {}).values() if style.pattern]
-        if patterns and not options.date_format:
-            options = replace(options, date_format=patterns[0])
-        surveys = [ColumnSurvey(name, position, options) for position, name in enumerate(names)]
-        self.n_rows, last_label = 0, ""
+        survey, short = Survey(names, options, expected), list[int]()
         for block in self.file.blocks(CHUNK_BYTES // 4):
-            self.n_rows += len(block.lines)
-            last_label = block.cells[0][-1].as_py() if len(block.lines) else last_label
-            for survey in surveys:
-                survey.add(block)
-        if not self.n_rows:
+            if survey.n_rows:
+                logger.info("Read %s rows of %s", f"{survey.n_rows:,}", label)
+            survey.add(block)
+            short += block.short
+        if not survey.n_rows:
             raise InputError(f"{label} has a header but no rows.")
-        self.styles = []
-        for survey in surveys:
-            fitted = expected and expected.get(survey.name, expected.get(survey.position))
-            used = (expected is None or bool(fitted)) and survey.name not in options.unused
-            self.styles.append(survey.style(fitted or None, used=used))
-        self.quoted = [survey.quoted for survey in surveys]
-        self.markers = sum((survey.markers for survey in surveys), Counter())
-        self.schema = styled_schema(names, self.styles)
-        if last_label.strip(" :").lower() in ("total", "totals", "grand total"):
-            message = (
-                f"The last row of {label} is named {last_label!r}. Remove it if it holds sums."
+        self._doubt_title()
+        verdicts = Verdicts(survey, self.file.sep, expected)
+        self.n_rows, self.styles, self.quoted = survey.n_rows, verdicts.styles, survey.quoted
+        self.markers, self.schema = verdicts.markers, styled_schema(names, self.styles)
+        # Columns that read alike are converted together, or a wide file would take minutes.
+        self._alike: dict[tuple[Style, tuple[str, ...]], list[int]] = defaultdict(list)
+        for position, style in enumerate(self.styles):
+            reading = style if style.precision else replace(style, decimals=None, padding=0)
+            self._alike[reading, verdicts.own_markers[position]].append(position)
+        for doubt in self._doubts(block, short):
+            warn_caller(doubt)
+
+    def _doubt_title(self) -> None:
+        if self.file.n_title_lines and all(map(_is_numeral, self.file.names)):
+            raise InputError(
+                f"{self.label}: line {self.file.n_title_lines + 1} has more cells than the line "
+                f"above, and holds numbers. If the file has one column with decimal commas, pass "
+                f"{mention('sep', ';')}. Otherwise pass over the title with {mention('skip_rows')}."
             )
-            warnings.warn(message, GpuImputeWarning, stacklevel=2)
+
+    def _doubts(self, last: Block, short: list[int]) -> Iterator[str]:
+        """What was read in one way, but may have been meant in another."""
+        label, names, options = self.label, self.file.names, self.options
+        if short:
+            yield (
+                f"{len(short):,} row(s) of {label} end early, first at line {short[0]}. "
+                "Their last cells are read as gaps."
+            )
+        if last.footer:
+            yield f"The notes below the table, from {last.footer[:60]!r}, are not read as rows."
+        first, *others = (cells[-1].as_py().strip() if len(cells) else "" for cells in last.cells)
+        if first.strip(" :").lower() in ("total", "totals", "grand total"):
+            yield f"The last row of {label} is named {first!r}. Remove it if it holds sums."
+        elif first and len(others) > 1 and not any(others) and self.styles[0].kind == "text":
+            yield f"The last row of {label} has only {first[:60]!r}. Remove it if it is a note."
         one_word = options.header and names[0].isalnum()  # so it holds no separator at all
         if not (options.sep or one_word) and [style.kind for style in self.styles] == ["text"]:
-            message = (
-                f"{label} was read as one column of text. If it has more, pass {mention('sep')}."
-            )
-            warnings.warn(message, GpuImputeWarning, stacklevel=2)
-        if options.header:
-            self._doubt_header()
-
-    def _doubt_header(self) -> None:
-        columns = zip(self.file.names, self.styles, strict=True)
-        names = [name for name, style in columns if style.kind in ("integer", "number")]
-        if names and all(
-            name.lstrip("-").replace(".", "").replace(",", "").isdigit() for name in names
-        ):
-            warnings.warn(
-                f"The first row of {self.label} was taken as the header, though it holds numbers "
-                f"such as {names[0]}. If it is data, pass {mention('header', False)}.",
-                GpuImputeWarning,
-                stacklevel=2,
+            yield f"{label} was read as one column of text. If it has more, pass {mention('sep')}."
+        columns = zip(names, self.styles, strict=True)
+        numeric = [name for name, style in columns if style.kind in ("integer", "number")]
+        if options.header and numeric and all(map(_is_numeral, numeric)):
+            yield (
+                f"The first row of {label} was taken as the header, though it holds numbers "
+                f"such as {numeric[0]}. If it is data, pass {mention('header', False)}."
             )
 
     def chunks(self, n_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]:
         # A cell of two characters becomes eight bytes.
         for block in self.file.blocks(max(n_bytes // 4, 1)):
-            columns = []
-            for cells, style in zip(block.cells, self.styles, strict=True):
-                trimmed, is_gap = trim_cells(cells, self.options)
-                columns.append(style.parse(pc.if_else(is_gap, None, trimmed), self.options))
+            columns, n_rows = list(block.cells), len(block.lines)
+            for (style, markers), positions in self._alike.items():
+                cells = pc.utf8_trim_whitespace(pa.concat_arrays([columns[j] for j in positions]))
+                cells = pc.if_else(are_markers(cells, markers, self.options), None, cells)
+                try:
+                    values = style.parse(cells)
+                except pa.ArrowInvalid as error:
+                    raise InputError(f"{self.label}: {error}") from error
+                for k, position in enumerate(positions):
+                    columns[position] = values.slice(k * n_rows, n_rows)
             yield Chunk(pa.Table.from_arrays(columns, schema=self.schema), block)
+
+
+def _is_numeral(text: str) -> bool:
+    return text.lstrip("-").replace(".", "").replace(",", "").isdigit()
 
 
 @contextmanager
 def _write(file: IO[bytes], writing: Writing) -> Iterator[Write]:
     reader, tabs = writing.reader, access.suffix(writing.url) in (".tsv", ".tab")
     with access.compressed(file, writing.url) as file:
-        if not isinstance(reader, CsvReader):
+        if type(reader) is not CsvReader:
             yield _new_csv(file, "\t" if tabs else ",")
         elif writing.as_typed:
             yield _Splicer(file, reader).write
@@ -146,7 +166,7 @@ class _Splicer:
 
     def _spell(self, position: int, values: pa.ChunkedArray, gaps: pa.Array) -> pa.Array:
         reader = self.reader
-        texts = reader.styles[position].format(values.combine_chunks(), reader.options)
+        texts = reader.styles[position].format(values.combine_chunks())
         # A file that puts a space after each separator keeps it.
         indents = pc.if_else(pc.starts_with(gaps, " "), " ", "")
         texts = pc.binary_join_element_wise(indents, texts, "")
@@ -160,7 +180,7 @@ class _Splicer:
             return header
         body = header.rstrip("\r\n")
         names = quote(pa.array(added), sep, always=body.startswith('"')).to_pylist()
-        return sep.join([body, *names]) + header[len(body) :]
+        return sep.join([body + self.reader.file.header_tail, *names]) + header[len(body) :]
 
     def _emit(self, text: str) -> None:
         try:
@@ -172,4 +192,13 @@ class _Splicer:
             ) from error
 
 
-CSV = Format("CSV", (".csv", ".tsv", ".txt", ".tab"), (), CsvReader, _write)
+def _check(reader: Reader) -> None:
+    for field in reader.schema:
+        if pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType):
+            raise InputError(
+                f"Column {field.name!r} is {field.type}, which CSV cannot hold. "
+                "Name a .parquet output."
+            )
+
+
+CSV = Format("CSV", (".csv", ".tsv", ".txt", ".tab"), (), CsvReader, _write, _check)

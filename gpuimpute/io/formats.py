@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -16,14 +17,17 @@ from gpuimpute.errors import InputError
 from gpuimpute.io import access
 from gpuimpute.io.base import Expected, Format, Reader, Write, Writing
 from gpuimpute.io.delimited import CSV, CsvReader
+from gpuimpute.io.labelled import SAS, SAS_TRANSPORT, SPSS, STATA
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.io.parquet import PARQUET, FolderReader
+from gpuimpute.io.workbook import WORKBOOK
+from gpuimpute.progress import warn_caller
+from gpuimpute.settings import mention
 
-FORMATS = (PARQUET, CSV)
+FORMATS = (PARQUET, CSV, WORKBOOK, STATA, SPSS, SAS, SAS_TRANSPORT)
 
 _FOREIGN = {
-    b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted workbook. Save it as .xlsx, with no password",
     b"\x1f\x8b": "gzip data. Decompress it, or give it a name that ends in .gz",
     b"\x28\xb5\x2f\xfd": "Zstandard data. Install zstandard, and give it a name that ends in .zst",
     b"ARROW1": "an Arrow file. Save it as Parquet",
@@ -31,7 +35,10 @@ _FOREIGN = {
     b'[{"': "JSON. Save the table as CSV or Parquet",
     b'{"': "JSON. Save the table as CSV or Parquet",
 }
-_UNWRITABLE = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".feather", ".arrow", ".pkl", ".zst")
+_UNWRITABLE = re.compile(
+    r"\.(xls|xlsb|ods|numbers|jsonl?|ndjson|xml|html?|feather|arrow|ipc|orc|avro|pkl|pickle|zst|np[yz]"
+    r"|rds|rda|rdata|por|zsav|sas7bdat|xpt|mat|h5|hdf5?|nc|db|sqlite3?|duckdb|arff|pdf|docx)"
+)
 
 
 @contextmanager
@@ -40,7 +47,7 @@ def open_reader(
     options: ReadOptions | None = None,
     expected: Expected = None,
 ) -> Iterator[Reader]:
-    """Open a CSV or Parquet file, a folder of Parquet files, or ``-`` for standard input."""
+    """Open a file, a folder of Parquet files, or ``-`` for standard input."""
     url, options = os.fspath(url), options or ReadOptions()
     if not access.is_device(url):
         yield _open_stored(url, url, options, expected)
@@ -71,10 +78,16 @@ def _open_stored(url: str, label: str, options: ReadOptions, expected: Expected)
                 start = file.read(16)
     except access.READ_FAILURES as error:
         raise InputError(f"Cannot read {label}: {access.reason(error)}.") from error
-    if is_folder:
-        reader = FolderReader(url)
-    else:
-        reader = _input_format(url, label, start).reader(url, label, options, expected)
+    kind = PARQUET if is_folder else _input_format(url, label, start)
+    if options.sheet is not None and kind is not WORKBOOK:
+        raise InputError(f"{mention('sheet')} needs a workbook, but {label} is {kind.name}.")
+    reader = FolderReader(url) if is_folder else kind.reader(url, label, options, expected)
+    reader.format = kind
+    if options.na and not isinstance(reader, CsvReader):
+        warn_caller(
+            f"{mention('na')} does not apply to {kind.name}. List the codes under missing in "
+            f"{mention('rules')}."
+        )
     if not reader.n_rows:
         raise InputError(f"{label} has no rows.")
     return reader
@@ -90,7 +103,7 @@ def _input_format(url: str, label: str, start: bytes) -> Format:
     marked = [kind for kind in FORMATS if start.startswith(kind.magic)]
     kind = marked[0] if marked else _by_suffix(url) or CSV
     for magic, foreign in _FOREIGN.items():
-        if kind is CSV and start.startswith(magic):
+        if kind in (CSV, WORKBOOK) and start.startswith(magic):
             raise InputError(f"{label} is {foreign}.")
     return kind
 
@@ -106,20 +119,19 @@ def names_a_file(url: str) -> bool:
 
 def output_format(url: str, reader: Reader) -> Format:
     """The format that an output's suffix names, or failing that the input's."""
-    return _by_suffix(url) or (CSV if isinstance(reader, CsvReader) else PARQUET)
+    return _by_suffix(url) or (reader.format if reader.format.writer else PARQUET)
 
 
 def check_format(url: str, reader: Reader | None = None) -> None:
     """Refuse, before any work is done, an output format that cannot be written."""
-    if access.suffix(url) in _UNWRITABLE:
-        raise InputError(f"Cannot write {url}: name a .csv, .tsv, .csv.gz or .parquet file.")
-    if reader is not None and output_format(url, reader) is CSV:
-        for field in reader.schema:
-            if pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType):
-                raise InputError(
-                    f"Column {field.name!r} is {field.type}, which CSV cannot hold. "
-                    "Name a .parquet output."
-                )
+    named = _by_suffix(url)
+    packed = named not in (None, CSV, PARQUET) and not url.lower().endswith(access.suffix(url))
+    if packed or _UNWRITABLE.fullmatch(access.suffix(url)):
+        raise InputError(
+            f"Cannot write {url}: name a .csv, .tsv, .csv.gz, .parquet, .xlsx, .dta or .sav file."
+        )
+    if reader is not None:
+        output_format(url, reader).check(reader)
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """The settings that say how a file reads. The help page loads this module: keep it light."""
 
 import io
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from gpuimpute.errors import InputError
@@ -19,10 +19,10 @@ class ReadOptions:
     sep: Annotated[
         str | None, Setting("CHAR", "CSV separator, or 'tab'. By default sniffed: , ; tab or |.")
     ] = None
-    decimal: Annotated[str, Setting("CHAR", "CSV decimal mark.")] = "."
-    thousands: Annotated[str | None, Setting("CHAR", "CSV digit-grouping mark.")] = None
+    decimal: Annotated[str | None, Setting("CHAR", "CSV decimal mark, where it is in doubt.")] = None
+    thousands: Annotated[str | None, Setting("CHAR", "CSV digit-grouping mark, where it is in doubt.")] = None
     date_format: Annotated[
-        str | None, Setting("FORMAT", "How CSV dates that are not ISO 8601 read, as in %d/%m/%Y.")
+        str | None, Setting("FORMAT", "How CSV dates read, where that is in doubt, as in %d/%m/%Y.")
     ] = None
     skip_rows: Annotated[int, Setting("N", "Lines above the CSV header.", least=0)] = 0
     header: Annotated[bool, Setting(None, "The CSV has no header: use V1, V2, ...")] = True
@@ -35,8 +35,15 @@ class ReadOptions:
             "Replaces NA, N/A, NaN, null, ?, #N/A and the like.",
         ),
     ] = None
+    sheet: Annotated[
+        str | None, Setting("NAME", "The sheet of a workbook. By default the first with data.")
+    ] = None
     categorical: Sequence[str] = ()
     unused: Sequence[str] = ()  # columns whose stray words do not matter
+    lenient: bool = False  # no column's stray words matter
+    most_rows: int | None = None  # a CSV file is read little further than this
+    texts: Sequence[str] = ()  # columns that are read as they are typed
+    own_markers: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, or "*"
 
     def __post_init__(self) -> None:
         if self.sep in ("tab", "\\t"):
@@ -46,7 +53,7 @@ class ReadOptions:
             raise InputError(
                 f"{mention('sep')} must be one ASCII character, or 'tab'; got {sep!r}."
             )
-        if self.decimal not in (".", ","):
+        if self.decimal not in (None, ".", ","):
             raise InputError(f"{mention('decimal')} must be '.' or ','; got {self.decimal!r}.")
         if thousands is not None and (
             len(thousands) != 1 or thousands.isalnum() or thousands == self.decimal
@@ -68,7 +75,18 @@ class ReadOptions:
                 "Try cp1252, latin-1 or utf-16."
             ) from None
 
-    @property
-    def markers(self) -> tuple[str, ...]:
+    def markers(self, column: str | None = None) -> tuple[str, ...]:
         """The cells that are gaps, once spaces are trimmed. An empty cell always is."""
-        return ("", *(DEFAULT_MARKERS if self.na is None else (m.strip() for m in self.na)))
+        listed = self.listed(column)
+        return ("", *(DEFAULT_MARKERS if listed is None else (each.strip() for each in listed)))
+
+    def listed(self, column: str | None) -> Sequence[str] | None:
+        """The markers that the user gave for a column."""
+        if column is None:
+            return self.na
+        return self.own_markers.get(column, self.own_markers.get("*", self.na))
+
+    @property
+    def decimal_mark(self) -> str | None:
+        """The decimal mark, if the options settle it."""
+        return self.decimal or {".": ",", ",": "."}.get(self.thousands or "")

@@ -15,6 +15,7 @@ from gpuimpute.errors import InputError
 from gpuimpute.io import access
 from gpuimpute.io.base import CHUNK_BYTES, Chunk, Format, Reader, Write, Writing
 from gpuimpute.io.styles import styles_in
+from gpuimpute.progress import warn_caller
 
 
 class ParquetReader(Reader):
@@ -57,6 +58,16 @@ class ParquetReader(Reader):
                     table = pa.Table.from_arrays(columns, schema=self.schema)
                 yield Chunk(table)
 
+    def typed_schema(self) -> pa.Schema:
+        """`stored`, without the types of columns that are all null: those may be anything."""
+        with self._open() as file:
+            nulls = Counter[str]()
+            for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                for part in map(group.column, range(group.num_columns)):
+                    nulls[part.path_in_schema] += getattr(part.statistics, "null_count", 0) or 0
+        fields = [f.with_type(pa.null()) if nulls[f.name] == self.n_rows else f for f in self.stored]
+        return pa.schema(fields, self.stored.metadata)
+
     def as_stored(self, table: pa.Table) -> pa.Table:
         """A chunk with this file's own columns, in its order, followed by any that were added."""
         if self.schema is self.stored:
@@ -66,7 +77,9 @@ class ParquetReader(Reader):
 
     def _column(self, table: pa.Table, field: pa.Field) -> pa.Array:
         if field.name in table.column_names:
-            return table[field.name].cast(field.type)
+            column = table[field.name]
+            empty = column.null_count == len(column)
+            return pa.nulls(len(column), field.type) if empty else column.cast(field.type)
         return pa.repeat(pa.scalar(self.keys[field.name], field.type), len(table))
 
 
@@ -81,7 +94,10 @@ class FolderReader(Reader):
 
     def __init__(self, url: str) -> None:
         self.url, self.label, self.markers = url, url, Counter()
-        names = list_parquet(url)
+        names, skipped = list_folder(url)
+        if names and skipped:
+            more = f" and {len(skipped) - 1:,} more" * (len(skipped) > 1)
+            warn_caller(f"Not read from {url}, as it is not Parquet: {skipped[0]}{more}.")
         if not names:
             raise InputError(f"{url} holds no Parquet files. A CSV file must be named by itself.")
         root = access.identity(url)  # workers may have another working directory
@@ -94,8 +110,10 @@ class FolderReader(Reader):
                     f"Only one of {first.label} and {part.label} has the column {min(odd)!r}. "
                     "All files in a folder need the same columns."
                 )
+        schemas = [part.stored for part in self.parts.values()]
+        if any(schema != first.stored for schema in schemas):
+            schemas = [part.typed_schema() for part in self.parts.values()]
         try:
-            schemas = [part.stored for part in self.parts.values()]
             self.schema = pa.unify_schemas(schemas, promote_options="permissive")
         except pa.ArrowException as error:
             raise InputError(f"The files in {url} differ in a column's type: {error}") from error
@@ -120,16 +138,16 @@ class FolderReader(Reader):
             yield from part.chunks(n_bytes)
 
 
-def list_parquet(url: str) -> list[str]:
-    """The relative paths of the Parquet files below a folder, without hidden ones."""
+def list_folder(url: str) -> tuple[list[str], list[str]]:
+    """The relative paths of the Parquet files below a folder, and of the others but hidden ones."""
     system, root = access.resolve(url)
-    names = (path[len(root) :].lstrip("/") for path in system.find(root))
-    return sorted(
-        name
-        for name in names
-        if name.lower().endswith(PARQUET.suffixes)
-        and not any(step.startswith((".", "_")) for step in name.split("/"))
-    )
+    found: tuple[list[str], list[str]] = [], []
+    for name in sorted(path[len(root) :].lstrip("/") for path in access.walk(url)):
+        if not any(step.startswith((".", "_")) for step in name.split("/")):
+            named = name.lower().endswith(PARQUET.suffixes)
+            is_parquet = named or system.cat_file(f"{root}/{name}", 0, 4) in PARQUET.magic
+            found[not is_parquet].append(name)
+    return found
 
 
 @contextmanager

@@ -3,11 +3,13 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +18,17 @@ import pyarrow.csv
 
 from gpuimpute.errors import InputError
 from gpuimpute.io.access import READ_FAILURES, open_bytes, reason
+from gpuimpute.io.dialect import BLANK, HEAD_LINES, find_dialect, unique_names
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.settings import mention
+from gpuimpute.table.limits import MAX_COLUMNS, check_limit
 
-SEPARATORS = ",;\t|"
 BOM = "\ufeff"
-BLANK = " \r\n\x1a"
 MAX_CELL_LENGTH = 2**26
-SNIFFED_CHARACTERS = 8192
+MOST_NOTES = 20  # lines of a footer
+
+_CREDIT = re.compile(r'(?i)"?(data )?(sources?|notes?) ?:')
+_REMARK = re.compile(r'"?[*#©]|.*[^\W\d]: ')
 
 
 @dataclass
@@ -35,11 +40,15 @@ class Block:
     records : string array, (n_records,)
         The text of each record with its line end, blank lines included.
     is_row : bool array, (n_records,)
-        False for blank lines.
+        False for blank lines and for a footer.
     lines : int array, (n_rows,)
         The line of the file on which each row starts, from 1.
     cells : list of string arrays, (n_rows,) each
         The columns, without their quotes.
+    short : list of int
+        The lines of rows that ended early. Their records have gained the separators.
+    footer : str
+        The first line of the notes below the table.
     """
 
     sep: str
@@ -47,6 +56,8 @@ class Block:
     is_row: np.ndarray
     lines: np.ndarray
     cells: list[pa.Array]
+    short: Sequence[int] = ()
+    footer: str = ""
 
     @cached_property
     def _bodies(self) -> pa.Array:
@@ -56,30 +67,32 @@ class Block:
     def _pieces(self) -> pa.ListArray:
         return pc.split_pattern(self._bodies, self.sep)
 
-    def _first_pieces(self) -> Iterator[np.ndarray]:
-        """For each column, where its cells start among the pieces between separators.
+    @cached_property
+    def _spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each cell's first piece between separators, and how many it has: (n_columns, n_rows).
 
         A quoted cell that holds k separators spans k + 1 pieces, so no second parser is needed.
         """
-        offsets = self._pieces.offsets.to_numpy()
-        starts = offsets[:-1][self.is_row].astype(np.int64)
-        spanning = (np.diff(offsets)[self.is_row] > len(self.cells)).any()
-        for cells in self.cells:
-            yield starts
-            starts = starts + 1
-            if spanning:
-                starts += pc.count_substring(cells, self.sep).to_numpy()
+        offsets, shape = self._pieces.offsets.to_numpy(), (len(self.cells), len(self.lines))
+        sizes = np.ones(shape, np.int32)
+        if (np.diff(offsets)[self.is_row] > len(self.cells)).any():
+            inner = pc.count_substring(pa.concat_arrays(self.cells), self.sep)
+            sizes += inner.to_numpy().reshape(shape)
+        return offsets[:-1][self.is_row] + np.cumsum(sizes, axis=0, dtype=np.int32) - sizes, sizes
 
-    def is_quoted(self, row: int, column: int) -> bool:
-        """Whether a cell is typed in quotes that it does not need."""
-        record = self.records[int(np.flatnonzero(self.is_row)[row])].as_py()
-        if (
-            '"' not in record
-            or quote(self.cells[column][row : row + 1], self.sep)[0] != (self.cells[column][row])
-        ):
-            return False
-        start = next(islice(self._first_pieces(), column, None))[row]
-        return bool(self._pieces.values[int(start)].as_py().startswith('"'))
+    def are_quoted(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Whether these cells are typed in quotes that they do not need."""
+        distinct, rows = np.unique(rows, return_inverse=True)
+        records = self.records.take(np.flatnonzero(self.is_row)[distinct])
+        if not pc.any(pc.match_substring(records, '"')).as_py():
+            return np.zeros(len(rows), bool)
+        places = np.arange(len(self.cells))[:, None] * len(self.lines) + distinct
+        cells, n = pa.concat_arrays(self.cells).take(places.ravel()), len(distinct)
+        split = [cells[start : start + n] for start in range(0, len(cells), n)]
+        few = Block(self.sep, records, np.ones(n, bool), distinct, split)
+        typed = pc.starts_with(few._pieces.values.take(few._spans[0][columns, rows]), '"')
+        needed = _need_quotes(cells.take(columns * n + rows), self.sep)
+        return np.asarray(pc.and_not(typed, needed))
 
     def splice(
         self, fills: Mapping[int, tuple[np.ndarray, pa.Array]], extra: Sequence[pa.Array] = ()
@@ -102,29 +115,38 @@ class Block:
         return str(pc.binary_join(whole, "")[0].as_py())
 
     def _replace(self, fills: Mapping[int, tuple[np.ndarray, pa.Array]]) -> pa.Array:
-        texts = [self._pieces.values]
+        texts, (starts, sizes) = [self._pieces.values], self._spans
         picks = np.arange(len(texts[0]))
-        end = len(picks)
-        for column, starts in enumerate(self._first_pieces()):
-            if column in fills:
-                rows, text = fills[column]
-                picks[starts[rows]] = np.arange(end, end + len(rows))
-                texts.append(text)
-                end += len(rows)
-        pieces = pa.ListArray.from_arrays(self._pieces.offsets, pa.concat_arrays(texts).take(picks))
+        kept, end = np.ones(len(picks), bool), len(picks)
+        for column, (rows, text) in fills.items():
+            picks[starts[column, rows]] = np.arange(end, end + len(rows))
+            texts.append(text)
+            end += len(rows)
+            for row in rows[sizes[column, rows] > 1]:
+                kept[starts[column, row] + 1 :][: sizes[column, row] - 1] = False
+        offsets = self._pieces.offsets.to_numpy()
+        offsets = offsets - np.searchsorted(np.flatnonzero(~kept), offsets).astype(np.int32)
+        pieces = pa.ListArray.from_arrays(offsets, pa.concat_arrays(texts).take(picks[kept]))
         return pc.binary_join(pieces, self.sep)
+
+
+def _need_quotes(texts: pa.Array, sep: str) -> pa.Array:
+    return pc.match_substring_regex(texts, f'["\\r\\n\\x{ord(sep):02x}]')
 
 
 def quote(texts: pa.Array, sep: str, always: bool = False) -> pa.Array:
     """Put cells in quotes: all of them, or those that would break a record."""
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
-    if always:
-        return quoted
-    return pc.if_else(pc.match_substring_regex(texts, f'["\\r\\n\\x{ord(sep):02x}]'), quoted, texts)
+    return quoted if always else pc.if_else(_need_quotes(texts, sep), quoted, texts)
 
 
 class CsvFile:
     """The dialect and header of a CSV file, which can then be read any number of times.
+
+    Parameters
+    ----------
+    text : str, optional
+        The content, if it is not to be read from `url`.
 
     Attributes
     ----------
@@ -134,8 +156,8 @@ class CsvFile:
         Column names, made unique.
     """
 
-    def __init__(self, url: str, label: str, options: ReadOptions) -> None:
-        self.url, self.label, self.options = url, label, options
+    def __init__(self, url: str, label: str, options: ReadOptions, text: str | None = None) -> None:
+        self.url, self.label, self.options, self._text = url, label, options, text
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_LENGTH))
         with self._open() as file:
             above = list(islice(file, options.skip_rows))
@@ -153,21 +175,31 @@ class CsvFile:
                     f"{label} is not {options.encoding} text: it holds NUL bytes. "
                     f"If it is UTF-16, pass {mention('encoding')} utf-16-le or utf-16-be."
                 )
-            self._bom = BOM if line.startswith(BOM) else ""
-            head = [line.removeprefix(BOM), *file.readlines(SNIFFED_CHARACTERS)]
-            self.sep = options.sep or self._sniff(head)
-            first = self._join_quoted(head[:1], chain(head[1:], file), len(above) + 1)
+            bom = BOM if line.startswith(BOM) else ""
+            head = [line.removeprefix(BOM), *islice(file, HEAD_LINES)]
+            titled = options.header and not options.skip_rows
+            dialect = find_dialect(head, options.sep, titled=titled, label=label)
+            self.sep, self.n_title_lines = dialect.sep, dialect.n_above
+            title, head = head[: dialect.n_above], head[dialect.n_above :] or [""]
+            n_above = len(above) + len(title)
+            first = self._join_quoted(head[:1], chain(head[1:], file), n_above + 1)
         cells = next(csv.reader(first[0], delimiter=self.sep))
-        self.preamble = "".join(above) + self._bom
-        self.header = first[0][0] if options.header else ""
-        self._lines_above = len(above) + (int(first[1][0]) if options.header else 0)
-        self.names = (
-            self._name(cells) if options.header else [f"V{j + 1}" for j in range(len(cells))]
-        )
+        check_limit(len(cells), MAX_COLUMNS, "the table has {} columns", "pass fewer at a time")
+        self.preamble, self._bom = "".join([*above, bom, *title]), "" if title else bom
+        self.header, self.header_line = first[0][0] if options.header else "", n_above + 1
+        self._lines_above = n_above + (int(first[1][0]) if options.header else 0)
+        if options.header:
+            self.names = unique_names([""] * dialect.n_before + cells + [""] * dialect.n_after)
+            self.header_tail = self.sep * dialect.n_after
+        else:
+            self.names = [f"V{j + 1}" for j in range(max(map(len, csv.reader(head, delimiter=self.sep))))]
 
     @contextmanager
-    def _open(self) -> Iterator[io.TextIOWrapper]:
+    def _open(self) -> Iterator[IO[str]]:
         encoding = self.options.encoding
+        if self._text is not None:
+            yield io.StringIO(self._text, newline="")
+            return
         try:
             with open_bytes(self.url) as raw:
                 yield io.TextIOWrapper(raw, encoding, newline="")
@@ -182,38 +214,6 @@ class CsvFile:
     def encoder(self) -> codecs.IncrementalEncoder:
         """Turns text back into this file's encoding."""
         return codecs.getincrementalencoder(self.options.encoding)()
-
-    def _sniff(self, head: list[str]) -> str:
-        offered = [sep for sep in SEPARATORS if sep in head[0]]
-        if len(offered) == 1:
-            return offered[0]
-        sample = "".join(line.rstrip("\r\n") + "\n" for line in head[:20] if line.strip(BLANK))
-        if not offered:
-            # One column, or a title: then the rows' separator exposes it as too short a header.
-            return max(SEPARATORS.replace(self.options.decimal, ""), key=sample.count)
-        fitting = [sep for sep in offered if _sniffer_accepts(sample, sep)]
-        if len(fitting) != 1:
-            raise InputError(
-                f"{self.label}: the separator could be {' or '.join(map(repr, offered))}. "
-                f"Name it with {mention('sep')}, or pass over a title with {mention('skip_rows')}."
-            )
-        return fitting[0]
-
-    def _name(self, cells: list[str]) -> list[str]:
-        cells = [cell.strip() for cell in cells]
-        if len(cells) > 2 and not any(cells[1:]):
-            raise InputError(
-                f"{self.label}: line {self._lines_above} ({cells[0]!r}) looks like a title, not a "
-                f"header. Pass {mention('skip_rows')} with the number of lines above the header."
-            )
-        names: dict[str, None] = {}
-        for position, cell in enumerate(cells):
-            name, copies = cell or f"Unnamed: {position}", 0
-            while name in names or (copies and name in cells):
-                copies += 1
-                name = f"{cell}.{copies}"
-            names[name] = None
-        return list(names)
 
     def _join_quoted(
         self, lines: list[str], following: Iterator[str], first_line: int
@@ -249,51 +249,76 @@ class CsvFile:
                 file.readline()
             if not self.header:
                 file.read(len(self._bom))
-            line = self._lines_above + 1
-            while texts := file.readlines(n_characters):
-                heights = np.ones(len(texts), np.int64)
+            line, ahead = self._lines_above + 1, list(islice(file, MOST_NOTES))
+            while ahead and line <= (self.options.most_rows or line):
+                # The last block has all the lines of a footer.
+                texts = ahead + file.readlines(n_characters)
+                ahead, heights = list(islice(file, MOST_NOTES)), None
+                if len(ahead) < MOST_NOTES:
+                    texts, ahead = texts + ahead, []
                 if any('"' in text for text in texts):
-                    texts, heights = self._join_quoted(texts, file, line)
-                records = pa.array(texts, pa.string())
-                is_row = pc.binary_length(pc.ascii_trim(records, BLANK)).to_numpy() > 0
-                lines = (line + np.cumsum(heights) - heights)[is_row]
+                    following = chain(rest := iter(ahead), file)
+                    texts, heights = self._join_quoted(texts, following, line)
+                    ahead = [*rest] or list(islice(file, MOST_NOTES))
+                heights = np.ones(len(texts), np.int64) if heights is None else heights
+                yield self._block(texts, line + np.cumsum(heights) - heights, is_last=not ahead)
                 line += int(heights.sum())
-                cells = self._split(records.filter(is_row), lines)
-                yield Block(self.sep, records, is_row, lines, cells)
 
-    def _split(self, rows: pa.Array, lines: np.ndarray) -> list[pa.Array]:
+    def _block(self, texts: list[str], lines: np.ndarray, is_last: bool) -> Block:
+        records, short = pa.array(texts, pa.string()), []
+        is_row = pc.binary_length(pc.ascii_trim(records, BLANK)).to_numpy() > 0
+        end = self._footer_start(texts) if is_last else len(texts)
+        is_row[end:] = False
+        try:
+            cells = self._split(records.filter(is_row))
+        except pa.ArrowInvalid:
+            short = self._pad(texts, np.flatnonzero(is_row), lines)
+            records = pa.array(texts, pa.string())
+            cells = self._split(records.filter(is_row))
+        footer = next(filter(None, (text.strip(BLANK + self.sep) for text in texts[end:])), "")
+        return Block(self.sep, records, is_row, lines[is_row], cells, short, footer)
+
+    def _footer_start(self, texts: list[str]) -> int:
+        """Where the notes below the table begin. Most lines of them have one cell of words."""
+        start, bare = len(texts), [text.rstrip(BLANK + self.sep) for text in texts[-MOST_NOTES:]]
+        for back, text in enumerate(reversed(bare) if len(self.names) > 1 else (), 1):
+            if len(next(csv.reader([text], delimiter=self.sep))) > 1 and not _CREDIT.match(text):
+                break
+            set_apart = " " in text and bare[-back - 1 : -back] == [""]
+            if _CREDIT.match(text) or _REMARK.match(text) or set_apart:
+                start = len(texts) - back
+            elif not text and start == len(texts) - back + 1 < len(texts):
+                start -= 1
+        return start
+
+    def _split(self, rows: pa.Array) -> list[pa.Array]:
         if not len(rows):
             return [rows] * len(self.names)
         whole = pa.ListArray.from_arrays([0, len(rows)], rows)
         text = pc.binary_join(whole, "")[0].as_buffer()
-        try:
-            table = pyarrow.csv.read_csv(
-                text,
-                pyarrow.csv.ReadOptions(
-                    column_names=self.names, use_threads=False, block_size=len(text) + 1
-                ),
-                pyarrow.csv.ParseOptions(delimiter=self.sep, newlines_in_values=True),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.names, pa.string())),
-            )
-        except pa.ArrowInvalid as error:
-            raise self._ragged(rows, lines) or InputError(f"{self.label}: {error}") from error
-        return [column.combine_chunks() for column in table.columns]
+        table = pyarrow.csv.read_csv(
+            text,
+            pyarrow.csv.ReadOptions(
+                column_names=self.names, use_threads=False, block_size=len(text) + 1
+            ),
+            pyarrow.csv.ParseOptions(delimiter=self.sep, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.names, pa.string())),
+        )
+        return [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
 
-    def _ragged(self, rows: pa.Array, lines: np.ndarray) -> InputError | None:
-        reader = csv.reader(rows.to_pylist(), delimiter=self.sep)
-        for line, cells in zip(lines, reader, strict=True):
-            if len(cells) != len(self.names):
-                return InputError(
-                    f"{self.label}, line {line}: {len(cells)} cell(s) separated by {self.sep!r}, "
-                    f"but the first row has {len(self.names)}. Correct the line, name the "
-                    f"separator with {mention('sep')}, or pass over a title with "
+    def _pad(self, texts: list[str], rows: np.ndarray, lines: np.ndarray) -> list[int]:
+        """Give short rows their last separators, and return their lines. A long row is refused."""
+        short, reader = [], csv.reader([texts[row] for row in rows], delimiter=self.sep)
+        for row, cells in zip(rows, reader, strict=True):
+            if (lacking := len(self.names) - len(cells)) < 0:
+                raise InputError(
+                    f"{self.label}, line {lines[row]}: {len(cells)} cells separated by "
+                    f"{self.sep!r}, but the first row has {len(self.names)}. Correct the line, "
+                    f"name the separator with {mention('sep')}, or pass over a title with "
                     f"{mention('skip_rows')}."
                 )
-        return None
-
-
-def _sniffer_accepts(sample: str, sep: str) -> bool:
-    try:
-        return csv.Sniffer().sniff(sample, sep).delimiter == sep
-    except csv.Error:
-        return False
+            if lacking:
+                body = texts[row].rstrip("\r\n")
+                texts[row] = body + self.sep * lacking + texts[row][len(body) :]
+                short.append(int(lines[row]))
+        return short

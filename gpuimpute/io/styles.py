@@ -6,15 +6,16 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuimpute.errors import InputError
-from gpuimpute.io.options import ReadOptions
 from gpuimpute.settings import mention
 
 KINDS = ("empty", "text", "boolean", "integer", "number", "time")
@@ -22,6 +23,7 @@ ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?(Z|[+-]\d\d(:?\d\
 ZONE = r":\d\d(?:\.\d+)?(Z|[+-]\d\d(?::?\d\d)?)$"
 MAX_DECIMALS = 1100  # more than any float64 has
 
+MAX_PRECISION = 76
 _NOTE = b"gpuimpute.styles"
 _DATE, _MINUTES, _SECONDS = map(len, ("2000-01-01", "2000-01-01 00:00", "2000-01-01 00:00:00"))
 
@@ -39,9 +41,13 @@ class Style:
     padding : int
         The fewest decimals typed: 2 in a column of ``1.50`` and ``2.00``.
     example : str
-        An ISO 8601 time, or the word for true, as the file spells it.
+        A time, or the word for true, as the file spells it.
     pattern : str
-        The strftime codes of times that are not ISO 8601.
+        The strftime codes of times that are not ISO 8601. In ``%-d`` no zero is put in front.
+    decimal, thousands, prefix, suffix : str
+        The marks of a number, and what surrounds it: ``$1,200.00`` or ``12,5 %``.
+    precision : int
+        The digits of a decimal type, for numbers that float64 would round. Otherwise 0.
     """
 
     kind: str
@@ -49,6 +55,11 @@ class Style:
     padding: int = 0
     example: str = ""
     pattern: str = ""
+    decimal: str = "."
+    thousands: str = ""
+    prefix: str = ""
+    suffix: str = ""
+    precision: int = 0
 
     @classmethod
     def from_dict(cls, stored: Any) -> Style:
@@ -59,7 +70,9 @@ class Style:
             valid = (
                 style.kind in KINDS
                 and all(isinstance(n, int) and 0 <= n <= MAX_DECIMALS for n in digits)
-                and isinstance(style.example + style.pattern, str)
+                and style.precision in range(MAX_PRECISION + 1)
+                and style.decimal in (".", ",")
+                and isinstance(style.example + style.pattern + style.thousands + style.prefix + style.suffix, str)
                 and (style.kind != "time" or style.pattern or re.match(ISO_TIME, style.example))
             )
         except TypeError:
@@ -76,6 +89,9 @@ class Style:
 
     @property
     def type(self) -> pa.DataType:
+        if self.precision:
+            decimal = pa.decimal128 if self.precision <= 38 else pa.decimal256
+            return decimal(self.precision, self.decimals or 0)
         if self.kind != "time":
             types = {"text": pa.string(), "boolean": pa.bool_(), "integer": pa.int64()}
             return types.get(self.kind, pa.float64())
@@ -86,57 +102,85 @@ class Style:
             return pa.date32()
         return pa.timestamp("ns" if length > _SECONDS + 7 else "us", "UTC" if self.zone else None)
 
-    def parse(self, cells: pa.Array, options: ReadOptions) -> pa.Array:
+    def parse(self, cells: pa.Array) -> pa.Array:
         """Convert trimmed cells, null at the gaps, to values."""
         if self.kind == "boolean":
             return pc.equal(pc.ascii_lower(cells), "true")
         if self.kind in ("integer", "number"):
-            return plain_numbers(cells, options).cast(self.type)
+            try:
+                plain = self.decimal == "." and not self.thousands
+                return (cells if plain else self._plain(cells)).cast(self.type)
+            except pa.ArrowInvalid:
+                return self._plain(cells).cast(self.type)
         if self.pattern:
             return parse_times(cells, self.pattern).cast(self.type)
         return cells.cast(self.type)
 
-    def format(self, values: pa.Array, options: ReadOptions) -> pa.Array:
+    def _plain(self, cells: pa.Array) -> pa.Array:
+        cells = pc.replace_substring_regex(cells, r"[(\x{2212}]", "-")
+        cells = pc.replace_substring_regex(cells, f"[^0-9eE{self.decimal}-]", "")
+        return pc.replace_substring(cells, ",", ".")
+
+    def format(self, values: pa.Array) -> pa.Array:
         """Spell values, none of them null, as the column's observed cells are spelled."""
         if self.kind == "text":
             return values.cast(pa.string())
         coded = values.dictionary_encode()
-        distinct = coded.dictionary.to_pylist()
         if self.kind == "boolean":
-            cases = {"TRUE": str.upper, "true": str.lower}
-            texts = [cases.get(self.example, str.title)(str(value)) for value in distinct]
+            case = {"TRUE": str.upper, "true": str.lower}.get(self.example, str.title)
+            texts = [case(str(value)) for value in coded.dictionary.to_pylist()]
         elif self.kind == "time":
-            texts = [self._format_time(pd.Timestamp(value)) for value in distinct]
+            times = coded.dictionary.to_numpy(zero_copy_only=False)
+            texts = self._format_pattern(times) if self.pattern else self._format_iso(times)
         else:
-            texts = [self._format_number(value, options) for value in distinct]
+            texts = list(map(self._format_number, coded.dictionary.to_pylist()))
         return pa.array(texts, pa.string()).take(coded.indices)
 
-    def _format_number(self, value: float, options: ReadOptions) -> str:
-        if self.decimals is not None:
-            value = round(value, self.decimals)
-        text = repr(value + 0)  # adding zero turns -0.0 into 0.0
+    def _format_number(self, value: float) -> str:
+        if isinstance(value, Decimal):
+            text = format(abs(value), "f")
+        else:
+            value = value if self.decimals is None else round(value, self.decimals)
+            text = repr(abs(value))
         if "e" in text and 1e-9 < abs(value) < 1:
             text = format(Decimal(text), "f")
         if "e" not in text:
             whole, _, fraction = text.partition(".")
             fraction = fraction.rstrip("0").ljust(self.padding, "0")
-            text = f"{whole}.{fraction}" if fraction else whole
-        return text.replace(".", options.decimal)
+            text = f"{int(whole):,}.{fraction}".rstrip(".")
+        text = text.translate({ord("."): self.decimal, ord(","): self.thousands})
+        return f"{'-' * (value < 0)}{self.prefix}{text}{self.suffix}"
 
-    def _format_time(self, value: pd.Timestamp) -> str:
-        if self.pattern:
-            has_clock = re.search("%[HIMSTRXc]", self.pattern)
-            return str((value if has_clock else value.round("D")).strftime(self.pattern))
+    def _format_pattern(self, times: np.ndarray) -> list[str]:
+        has_clock = re.search("%-?[HIMSTRXc]", self.pattern)
+        times = _rounded(times, "us" if has_clock else "D").astype("M8[us]")
+        return [spell_time(time, self.pattern) for time in times.tolist()]
+
+    def _format_iso(self, times: np.ndarray) -> list[str]:
+        """NumPy's times, unlike Python's, reach past the years 1 and 9999 by a zone's offset."""
         zone = self.zone
         length = len(self.example) - len(zone)
         if zone:
-            value = value.tz_convert(pd.Timestamp(self.example).tzinfo).tz_localize(None)
-        steps = {_DATE: "D", _MINUTES: "min", _SECONDS: "s"}
+            offset = pd.Timestamp(f"2000-01-01T00:00{zone}").utcoffset()
+            times = times + np.timedelta64(int(offset.total_seconds()), "s")
         digits = length - _SECONDS - 1
-        if length in steps or digits < 6:
-            value = value.round(steps.get(length) or f"{10 ** (6 - digits)}us")
-        text = value.isoformat(self.example[_DATE : _DATE + 1] or "T", "nanoseconds")
-        return str(text[:length] + zone)
+        step = {_DATE: "D", _MINUTES: "m", _SECONDS: "s"}.get(length)
+        if step or digits < 6:
+            times = _rounded(times, step or f"{10 ** (6 - digits)}us")
+        texts = np.datetime_as_string(times, "ns" if digits > 6 else "us").tolist()
+        return [text[:length].replace("T", self.example[_DATE:][:1]) + zone for text in texts]
+
+
+def _rounded(times: np.ndarray, step: str) -> np.ndarray:
+    half = np.array(1, f"m8[{step}]").astype("m8[us]") // 2
+    return np.asarray((times.astype("M8[us]") + half).astype(f"M8[{step}]").astype("M8[us]"))
+
+
+def spell_time(time: datetime, pattern: str) -> str:
+    """`strftime`, but alike on every system for early years and for codes such as ``%-d``."""
+    time = time.replace(tzinfo=UTC)
+    pattern = re.sub("%-.", lambda code: str(int(time.strftime(code[0][::2]))), pattern)
+    return time.strftime(pattern.replace("%Y", f"{time.year:04}"))
 
 
 def styled_schema(names: Sequence[str], styles: Sequence[Style]) -> pa.Schema:
@@ -152,26 +196,11 @@ def styles_in(table: object) -> dict[str, dict[str, Any]] | None:
     return json.loads(notes[_NOTE]) if notes and _NOTE in notes else None
 
 
-def trim_cells(cells: pa.Array, options: ReadOptions) -> tuple[pa.Array, pa.Array]:
-    """Return the cells without spaces around them, and which of them are gaps."""
-    trimmed = pc.utf8_trim_whitespace(cells)
-    return trimmed, pc.is_in(trimmed, pa.array(options.markers))
-
-
-def plain_numbers(cells: pa.Array, options: ReadOptions) -> pa.Array:
-    """Respell numbers with a decimal point, no grouping and no plus sign."""
-    if options.thousands:
-        cells = pc.replace_substring(cells, options.thousands, "")
-    if options.decimal != ".":
-        cells = pc.replace_substring(cells, options.decimal, ".")
-    return pc.ascii_ltrim(cells, "+")
-
-
 def parse_times(cells: pa.Array, pattern: str) -> pa.Array:
     """Read times by strftime codes; null where they do not fit."""
     try:
         times = pd.to_datetime(
-            cells.to_pandas(), format=pattern, errors="coerce", utc="%z" in pattern
+            cells.to_pandas(), format=pattern.replace("%-", "%"), errors="coerce", utc="%z" in pattern
         )
     except (ValueError, re.error) as error:
         raise InputError(f"{mention('date_format')} {pattern!r} cannot be used: {error}") from error

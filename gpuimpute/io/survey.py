@@ -1,295 +1,305 @@
-"""Decide a CSV column's type from all of its cells, and refuse to guess where they disagree."""
+"""What the cells of a CSV file look like, counted for all its columns at once."""
+
+from __future__ import annotations
 
 import re
 import warnings
-from collections import Counter
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pandas.tseries.api import guess_datetime_format
 
-from gpuimpute.errors import GpuImputeWarning, InputError
+from gpuimpute.io.base import Expected
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.io.records import Block
-from gpuimpute.io.styles import (
-    ISO_TIME,
-    MAX_DECIMALS,
-    ZONE,
-    Style,
-    parse_times,
-    plain_numbers,
-    trim_cells,
-)
-from gpuimpute.settings import mention
+from gpuimpute.io.styles import ISO_TIME, MAX_DECIMALS, ZONE, parse_times
 
-# Among numbers, words are mistakes when they are this rare or this few. Otherwise the column
-# holds codes, some of which happen to be all digits.
-STRAY_SHARE = 0.1
-STRAY_WORDS = 2
-MANY_VALUES = 20
-
-_SPACES = " \u00a0\u202f"
-_UNITS = "$€£¥₹%"
-_DRESSED_NUMBER = (
-    rf"^[-+\x{{2212}}(]?[{_UNITS}]?[{_SPACES}]?-?(\d+|\d{{1,3}}([.,'\x{{2019}}{_SPACES}]\d{{3}})+)"
-    rf"([.,]\d+)?([eE][-+]?\d+)?[{_SPACES}]?[{_UNITS}]?[-)]?$"
+_SPACES, _UNITS = " \u00a0\u202f", "$€£¥₹%"
+_UNIT = f"[{_SPACES}]?[{_UNITS}][{_SPACES}]?"
+_PLAIN = r"^[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?$"
+_DRESSED = (
+    rf"^(?P<open>[-+\x{{2212}}(]?)(?P<prefix>(?:{_UNIT})?)(?P<sign>-?)"
+    rf"(?P<digits>[\d.,](?:[^\pL{_UNITS}()/:-]*\d)?(?:[eE][-+]?\d{{1,3}})?)"
+    rf"(?P<suffix>(?:{_UNIT})?)(?P<close>\)?)$"
 )
-_LOCAL_DATE = r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}|\d{4}/\d\d?/\d\d?|\d\d?[- ]\pL{3,9}[- ]\d{2,4})\b"
-_QUANTITY = r"^[-+]?\d+([.,]\d+)? ?[\pL°/²³]{1,6}$"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL*"
+_DATE = (
+    rf"^(\pL+, )?(\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?[-/ ]?{_MONTH}[-/ ]?\d{{2,4}}"
+    rf"|{_MONTH} \d\d?,? \d{{4}})($|[ ,T].*:)"
+)
+_WORDS = {
+    "boolean": "(?i)^(true|false)$",
+    "code": "^[A-Z]{2}$",
+    "quantity": r"^[-+]?\d+([.,]\d+)? ?[\pL°/²³]{1,6}$",
+    "date": _DATE,
+}
+_MOST_PATTERNS, _EXAMPLES = 24, 50
+_FLOAT_DIGITS = 17
 
 
 @dataclass(frozen=True)
-class _Cell:
+class Cell:
     row: int
     line: int
     text: str
 
 
-class ColumnSurvey:
-    """What the cells of one column look like, gathered block by block.
+class Survey:
+    """Gathered block by block. Each distinct text of a block is examined once.
 
     Attributes
     ----------
-    markers : Counter
-        The gaps, by how they are spelled.
-    quoted : bool
-        Whether the column's values are typed in quotes.
+    counts : dict of (p,) arrays
+        The observed cells of each kind. The kinds "." and "," are the numbers that can be read
+        with that decimal mark, and a kind with "%" in it is the dates that fit that pattern.
+    misfits : dict
+        By kind and column, the first observed cell that is not of the kind.
+    decimals, padding : dict of (p,) arrays
+        By decimal mark, the most decimals that are used, and the fewest that are typed.
+    n_distinct : (2, p) array
+        The most distinct words, and numbers, in one block.
+    quoted, na_quoted : (p,) bool arrays
+        Whether the first value, and the first NA, is typed in quotes that it does not need.
     """
 
-    def __init__(self, name: str, position: int, options: ReadOptions) -> None:
-        self.name, self.position, self.options = name, position, options
-        self.markers: Counter[str] = Counter()
-        self.quoted = False
-        self.n_observed = 0
-        self._n_rows = 0
-        self._counts: Counter[str] = Counter()
-        self._first_not: dict[str, _Cell] = {}
-        self._distinct: dict[bool, set[str]] = {True: set(), False: set()}
-        self._decimals, self._padding = 0, MAX_DECIMALS
-        self._integers, self._zero_padded, self._too_long = True, False, False
-        self._time, self._true = "", "True"
-
-        point = re.escape(options.decimal)
-        groups = (
-            rf"\d{{1,3}}(\x{{{ord(options.thousands):x}}}\d{{3}})+|" if options.thousands else ""
-        )
-        self._number = rf"^[-+]?(({groups}\d+)({point}\d*)?|{point}\d+)([eE][-+]?\d{{1,3}})?$"
+    def __init__(self, names: list[str], options: ReadOptions, expected: Expected) -> None:
+        self.names, self.options, self.n_rows, p = names, options, 0, len(names)
+        self.counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(p, np.int64))
+        self.misfits: dict[str, dict[int, Cell]] = defaultdict(dict)
+        self.markers: dict[int, Counter[str]] = defaultdict(Counter)
+        self.decimals = {mark: np.zeros(p, np.int64) for mark in ".,"}
+        self.padding = {mark: np.full(p, MAX_DECIMALS) for mark in ".,"}
+        self.whole_digits, self.n_distinct = np.zeros(p, np.int64), np.zeros((2, p), np.int64)
+        self.quoted, self.na_quoted = np.zeros((2, p), bool)
+        self.dress: dict[int, dict[tuple[str, str], str]] = defaultdict(dict)  # with an example
+        self.examples: dict[int, list[str]] = {}  # of dates, and of true or false
+        self.longest_time: dict[int, str] = {}
+        known = [options.date_format, *(style.pattern for style in (expected or {}).values())]
+        self.given_patterns = list(dict.fromkeys(filter(None, known)))
+        self.patterns = dict.fromkeys(self.given_patterns)
+        self._by_markers: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for position, name in enumerate(names):
+            self._by_markers[options.markers(name)].append(position)
 
     def add(self, block: Block) -> None:
-        """Take in the next block. Each distinct text is examined once."""
-        coded = block.cells[self.position].dictionary_encode()
-        codes = coded.indices.to_numpy()
-        texts, is_gap = trim_cells(coded.dictionary, self.options)
-        counts = np.bincount(codes, minlength=len(texts))
-        observed = ~_flags(is_gap)
-        for code in np.flatnonzero(~observed):
-            self.markers[texts[code].as_py()] += int(counts[code])
-        if observed.any() and not self.n_observed:
-            self.quoted = block.is_quoted(int(observed[codes].argmax()), self.position)
-        self.n_observed += int(counts[observed].sum())
+        if not len(block.lines):
+            return
+        coded = pa.concat_arrays(block.cells).dictionary_encode()
+        texts = pc.utf8_trim_whitespace(coded.dictionary)
+        codes = coded.indices.to_numpy().reshape(len(self.names), -1)
+        self._note_gaps(block, texts, codes := codes.copy())
+        # From here on, a gap has the code of an added text that is of no kind.
+        texts, observed = pa.concat_arrays([texts, pa.array([""])]), codes < len(texts)
+        fresh = np.flatnonzero(observed.any(axis=1) & (self.counts["observed"] == 0))
+        self.quoted[fresh] = block.are_quoted(observed[fresh].argmax(axis=1), fresh)
+        self.counts["observed"] += observed.sum(axis=1)
 
-        for kind, fits in self._classify(texts, observed).items():
-            self._counts[kind] += int(counts[fits & observed].sum())
-            misfits = observed & ~fits
-            if kind not in self._first_not and misfits.any():
-                row = int(misfits[codes].argmax())
-                text = texts[codes[row]].as_py()
-                self._first_not[kind] = _Cell(self._n_rows + row + 1, block.lines[row], text)
-        self._n_rows += len(codes)
+        kinds = self._note_numbers(texts, codes)
+        word = ~kinds["number"]
+        kinds |= {kind: _matches(texts, pattern, word) for kind, pattern in _WORDS.items()}
+        kinds |= self._note_times(texts, codes, word, kinds["date"])
+        for j in _columns_with(kinds["boolean"], codes):
+            self.examples.setdefault(j, [texts[codes[j, kinds["boolean"][codes[j]].argmax()]].as_py()])
+        for kind, fits in kinds.items():
+            found = fits[codes] if fits.any() else np.zeros(codes.shape, bool)
+            self.counts[kind] += np.count_nonzero(found, axis=1)
+            if kind in (".", ",", "number", "boolean", "time", "zoned") or "%" in kind:
+                self._note_misfits(kind, observed & ~found, block, texts, codes)
+        ranked = np.sort(codes, axis=1)
+        first = np.diff(ranked, axis=1, prepend=-1).astype(bool) & (ranked < len(texts) - 1)
+        n_numbers = np.count_nonzero(first & kinds["number"][ranked], axis=1)
+        np.maximum(self.n_distinct, [first.sum(axis=1) - n_numbers, n_numbers], out=self.n_distinct)
+        self.n_rows += len(block.lines)
 
-    def _classify(self, texts: pa.Array, observed: np.ndarray) -> dict[str, np.ndarray]:
-        number = _matches(texts, self._number, observed)
-        word = observed & ~number
-        for is_number, chosen in ((True, number), (False, word)):
-            if len(self._distinct[is_number]) <= MANY_VALUES:
-                self._distinct[is_number].update(texts.filter(chosen)[:99].to_pylist())
-        if number.any():
-            self._note_numbers(plain_numbers(texts.filter(number), self.options))
-        boolean = _matches(texts, "(?i)^(true|false)$", word)
-        if boolean.any() and not self._counts["boolean"]:
-            first = texts[int(boolean.argmax())].as_py()
-            self._true = "TRUE" if first.isupper() else "true" if first.islower() else "True"
-        pattern = self.options.date_format
-        return {
-            "number": number,
-            "dressed": number | _matches(texts, _DRESSED_NUMBER, word),
-            "boolean": boolean,
-            "time": self._note_times(texts, _matches(texts, ISO_TIME, word)),
-            "pattern": _flags(parse_times(texts, pattern).is_valid()) if pattern else word & False,
-            "quantity": _matches(texts, _QUANTITY, word),
-            "local date": _matches(texts, _LOCAL_DATE, word),
+    def _note_gaps(self, block: Block, texts: pa.Array, codes: np.ndarray) -> None:
+        """Count the gaps by their spelling, and give them the code `len(texts)`."""
+        gaps = np.zeros(codes.shape, bool)
+        for markers, positions in self._by_markers.items():
+            gaps[positions] = np.asarray(are_markers(texts, markers, self.options))[codes[positions]]
+        columns, rows = np.nonzero(gaps)
+        pairs = columns * len(texts) + codes[gaps]
+        pairs, firsts, counts = np.unique(pairs, return_index=True, return_counts=True)
+        spellings, fresh = texts.take(pairs % len(texts)).to_pylist(), []
+        for first, text, count in zip(firsts.tolist(), spellings, counts.tolist(), strict=True):
+            own = self.markers[int(columns[first])]
+            fresh += [first] * (text == "NA" and text not in own)
+            own[text] += count
+        self.na_quoted[columns[fresh]] = block.are_quoted(rows[fresh], columns[fresh])
+        codes[gaps] = len(texts)
+
+    def _note_misfits(
+        self, kind: str, misfits: np.ndarray, block: Block, texts: pa.Array, codes: np.ndarray
+    ) -> None:
+        known, columns = self.misfits[kind], misfits.any(axis=1)
+        columns[list(known)] = False
+        columns = np.flatnonzero(columns)
+        rows = misfits.argmax(axis=1)[columns]
+        found = texts.take(codes[columns, rows]).to_pylist()
+        places = zip((self.n_rows + rows + 1).tolist(), block.lines[rows].tolist(), found, strict=True)
+        known.update(zip(columns.tolist(), (Cell(*place) for place in places), strict=True))
+
+    def _note_numbers(self, texts: pa.Array, codes: np.ndarray) -> dict[str, np.ndarray]:
+        plain = _matches(texts, _PLAIN, np.ones(len(texts), bool))
+        dressed = _matches(texts, _DRESSED, ~plain)
+        parts = pc.extract_regex(texts.filter(dressed), _DRESSED)
+        field = dict(zip(parts.type.names, parts.flatten(), strict=True))
+        signs = pc.binary_join_element_wise(field["open"], field["sign"], field["close"], "")
+        digits = pc.if_else(pc.match_substring_regex(signs, r"^([^()]?|\(\))$"), field["digits"], "")
+        digits = pc.replace_with_mask(pc.ascii_ltrim(texts, "+-"), dressed, digits)
+        digits = pc.if_else(plain | dressed, digits, "")
+
+        scientific, exponents = _contain(digits, "e") | _contain(digits, "E"), 0
+        mantissas = digits
+        if scientific.any():
+            halves = pc.split_pattern(pc.ascii_lower(digits), "e")
+            powers = pc.ascii_ltrim(pc.list_element(halves.filter(scientific), 1), "+")
+            mantissas, exponents = pc.list_element(halves, 0), np.zeros(len(texts), np.int64)
+            exponents[scientific] = powers.cast(pa.int64())
+        heads = pc.ascii_rtrim(mantissas, "0123456789")
+        last = {mark: np.asarray(pc.ends_with(heads, mark)) for mark in ".,"}
+        marked, length = last["."] | last[","], _lengths(mantissas)
+        typed = marked * (length - _lengths(heads))
+        used = marked * (_lengths(pc.ascii_rtrim(mantissas, "0")) - _lengths(heads)) - exponents
+        whole = length - typed - marked + exponents
+
+        kinds = {"number": plain.copy(), "fraction .": last["."], "fraction ,": last[","]}
+        for mark, other in (".,", ",."):
+            group = re.escape(self.options.thousands or f"{other}'\u2019{_SPACES}")
+            pattern = (
+                rf"^(([1-9]\d{{0,2}}([{group}]\d{{3}})+|[1-9]\d?(,\d\d)+,\d{{3}}|\d+)([{mark}]\d*)?"
+                rf"|[{mark}]\d+)([eE][-+]?\d+)?$"
+            )
+            surely = plain & ~last[other]
+            kinds[mark] = surely | _matches(digits, pattern, dressed | (plain & ~surely & (typed == 3)))
+            kinds["number"] |= kinds[mark]
+            most = np.where(last[other], 0, used).astype(np.int32)[codes].max(axis=1)
+            fewest = np.where(kinds[mark] & ~scientific, typed * last[mark], MAX_DECIMALS)
+            self.decimals[mark] = np.maximum(self.decimals[mark], most).clip(max=MAX_DECIMALS)
+            self.padding[mark] = np.minimum(self.padding[mark], fewest.astype(np.int32)[codes].min(axis=1))
+        self.whole_digits = np.maximum(self.whole_digits, whole.astype(np.int32)[codes].max(axis=1))
+        self._note_dress(field, dressed, dressed & kinds["number"], codes)
+
+        long = plain & ~scientific & (whole + used > 15)
+        lead = np.asarray(pc.starts_with(digits, "0")) & (length > 1)
+        return kinds | {
+            "dressed": dressed & kinds["number"],
+            "scientific": scientific,
+            "zero padded": lead & ~marked & ~scientific,
+            "too long": _those(texts, long & ~marked & (whole > 18), lambda t: not -(2**63) <= int(t) < 2**63),
+            "inexact": _inexact(digits, long, whole),
         }
 
-    def _note_numbers(self, texts: pa.Array) -> None:
-        texts = pc.ascii_lower(texts)
-        scientific = _flags(pc.match_substring(texts, "e"))
-        exponents = np.zeros(len(texts), np.int64)
-        if scientific.any():
-            parts = pc.split_pattern(texts, "e")
-            powers = pc.list_element(parts.filter(scientific), 1)
-            exponents[scientific] = pc.ascii_ltrim(powers, "+").cast(pa.int64()).to_numpy()
-            texts = pc.list_element(parts, 0)
-        point = pc.find_substring(texts, ".").to_numpy()
-        typed = np.where(point < 0, 0, pc.binary_length(texts).to_numpy() - point - 1)
-        used = pc.binary_length(pc.ascii_rtrim(texts, "0")).to_numpy() - point - 1
-        used = np.where(point < 0, 0, used) - exponents
-        self._decimals = min(max(self._decimals, int(used.max())), MAX_DECIMALS)
-        self._padding = int(typed[~scientific].min(initial=self._padding))
-        self._integers &= bool((point < 0).all() and not scientific.any())
-        if self._integers:
-            self._zero_padded |= pc.any(pc.match_substring_regex(texts, r"^0\d")).as_py()
-            try:
-                texts.cast(pa.int64())
-            except pa.ArrowInvalid:
-                self._too_long = True
+    def _note_dress(
+        self, field: dict[str, pa.Array], dressed: np.ndarray, numbers: np.ndarray, codes: np.ndarray
+    ) -> None:
+        """Note what surrounds each column's numbers, with the longest digits that it does."""
+        places = np.cumsum(dressed) - 1
+        for j in _columns_with(numbers, codes):
+            own = places[np.unique(codes[j][numbers[codes[j]]])]
+            parts = (field[name].take(own).to_pylist() for name in ("prefix", "suffix", "digits"))
+            for prefix, suffix, digits in zip(*parts, strict=True):
+                known = self.dress[j].get((prefix, suffix), "")
+                self.dress[j][prefix, suffix] = max(known, digits, key=len)
+            bare = (field["prefix"].take(own), field["suffix"].take(own))
+            with_unit = np.zeros(len(dressed), bool)
+            with_unit[np.flatnonzero(dressed)[own]] = (_lengths(bare[0]) + _lengths(bare[1])) > 0
+            self.counts["unit"][j] += np.count_nonzero(with_unit[codes[j]])
 
-    def _note_times(self, texts: pa.Array, fits: np.ndarray) -> np.ndarray:
-        """Narrow `fits` to real times that have a UTC offset if and only if the first has."""
-        if not fits.any():
-            return fits
-        first = Style("time", example=self._time or texts[int(fits.argmax())].as_py())
-        fits = fits & (_matches(texts, ZONE, fits) == bool(first.zone))
-        if not fits.any():
-            return fits
-        lengths = np.where(fits, pc.binary_length(texts).to_numpy(), 0)
-        self._time = max(self._time, texts[int(lengths.argmax())].as_py(), key=len)
-        wanted = Style("time", example=self._time).type
-        return _castable(texts, fits, wanted)
-
-    def style(self, expected: Style | None = None, used: bool = True) -> Style:
-        """Choose the column's style.
-
-        `expected` is what a fitted model saw in this column. One that is not `used` only passes
-        through, so nothing in it is a mistake.
-        """
-        if expected is not None and expected.kind != "empty":
-            return self._conform(expected)
-        n = self.n_observed
-        if not n:
-            return Style("empty")
-        if self._counts["pattern"] == n:
-            return Style("time", pattern=self.options.date_format or "")
-        if self._counts["number"] == n:
-            if self._integers and (self._zero_padded or self._too_long):
-                return Style("text")
-            return self._numeric()
-        if self._counts["boolean"] == n:
-            return Style("boolean", example=self._true)
-        if self._counts["time"] == n:
-            return Style("time", example=self._time)
-        if used and self.name not in self.options.categorical:
-            self._object_to_text()
-        return Style("text")
-
-    def _numeric(self) -> Style:
-        kind = "integer" if self._integers and not self._too_long else "number"
-        return Style(kind, self._decimals, self._padding % MAX_DECIMALS)
-
-    def _conform(self, expected: Style) -> Style:
-        if expected.kind == "text":
-            return expected
-        kind = {"integer": "number"}.get(expected.kind, expected.kind)
-        if kind == "time" and self.options.date_format and self._counts["pattern"]:
-            kind, expected = "pattern", Style("time", pattern=self.options.date_format)
-        if self._counts[kind] < self.n_observed:
-            raise self._stray(kind, fitted=True)
-        if kind == "number":
-            whole = expected.kind == self._numeric().kind == "integer"
-            return replace(expected, kind="integer" if whole else "number")
-        if kind == "time" and self._time:
-            found = Style("time", example=self._time)
-            same = not expected.pattern and found.type in (expected.type, pa.date32())
-            return expected if same and bool(found.zone) == bool(expected.zone) else found
-        if kind == "boolean" and not expected.example:
-            return replace(expected, example=self._true)
-        return expected
-
-    def _object_to_text(self) -> None:
-        """Stop, or warn, if a column that is not all numbers or times seems meant to be."""
-        n, counts = self.n_observed, self._counts
-        few_words = len(self._distinct[False]) <= STRAY_WORDS
-        many_numbers = len(self._distinct[True]) > MANY_VALUES
-        mostly = (1 - STRAY_SHARE) * n
-        if (few_words and (2 * counts["number"] > n or many_numbers)) or (
-            counts["dressed"] >= mostly and not (self._zero_padded and self._integers)
-        ):
-            raise self._stray("number")
-        for kind in ("time", "pattern"):
-            if counts[kind] >= mostly:
-                raise self._stray(kind)
-        if 2 * counts["number"] >= n:
-            word = self._first_not["number"]
-            advice = f"mixes numbers with words, such as {word.text!r} in row {word.row}"
-        elif counts["quantity"] >= mostly and len(self._distinct[False]) > MANY_VALUES:
-            advice = f"seems to hold numbers with units, such as {self._first_not['number'].text!r}"
-        elif 2 * counts["local date"] >= n:
-            advice = (
-                f"seems to hold dates, but not all in one known form (see {mention('date_format')})"
-            )
-        else:
-            return
-        message = f"Column {self.name!r} {advice}, so it is read as text."
-        warnings.warn(message, GpuImputeWarning, stacklevel=2)
-
-    def _stray(self, kind: str, fitted: bool = False) -> InputError:
-        cell = self._first_not[kind]
-        holds = {"number": "numbers", "boolean": "true or false"}.get(kind, "dates")
-        if kind == "number" and self._counts["dressed"] > self._counts["number"]:
-            cure = _cure_for_number(cell.text, self.options)
-        else:
-            cure = None
-        if cure is None:
-            markers = [*filter(None, self.markers), cell.text[:40]]
-            cure = f"Correct it, or make it a gap with {mention('na', markers)}"
-            if cell.row == 1 and not fitted:
-                cure += f", or pass {mention('skip_rows')} if it is part of the header"
-            elif holds == "dates":
-                cure += f", or pass {mention('date_format')}"
-        if not fitted:
-            cure += f". If the values are categories, pass {mention('categorical', self.name)}"
-        return InputError(
-            f"Column {self.name!r} {'was fitted on' if fitted else 'seems to hold'} {holds}, but "
-            f"row {cell.row} (line {cell.line}) has {cell.text[:60]!r}. {cure}."
-        )
+    def _note_times(
+        self, texts: pa.Array, codes: np.ndarray, word: np.ndarray, dates: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        iso = _matches(texts, ISO_TIME, word)
+        dates &= ~iso
+        zoned, fine = _matches(texts, ZONE, iso), _matches(texts, r"\.\d{7}", iso)
+        for zone, unit in [(zone, unit) for zone in (None, "UTC") for unit in ("us", "ns")]:
+            these = iso & (zoned == bool(zone)) & (fine == (unit == "ns"))
+            iso[these] = _castable(texts.filter(these), pa.timestamp(unit, zone))
+        lengths = _lengths(texts) * iso
+        for j in _columns_with(iso, codes):
+            longest = texts[codes[j, lengths[codes[j]].argmax()]].as_py()
+            self.longest_time[j] = max(self.longest_time.get(j, ""), longest, key=len)
+        for j in _columns_with(dates, codes):
+            if j not in self.examples:
+                own = np.unique(codes[j][dates[codes[j]]])
+                self.examples[j] = texts.take(own[:: -(-len(own) // _EXAMPLES)]).to_pylist()
+                if len(self.patterns) < _MOST_PATTERNS:
+                    self.patterns |= dict.fromkeys(_guess_patterns(self.examples[j][0]))
+        kinds = {"time": iso & ~zoned, "zoned": iso & zoned}
+        for pattern in self.patterns:
+            among = _lengths(texts) > 0 if pattern in self.given_patterns else dates
+            kinds[pattern] = among.copy()
+            kinds[pattern][among] = parse_times(texts.filter(among), pattern).is_valid()
+        return kinds
 
 
-def _cure_for_number(text: str, options: ReadOptions) -> str | None:
-    if not pc.match_substring_regex(text, _DRESSED_NUMBER).as_py():
-        return None
-    marks = re.findall(r"\D", text.lstrip("+-").lower().partition("e")[0])
-    if not marks or any(mark not in f".,'\u2019{_SPACES}" for mark in marks):
-        return "Save the column as plain numbers, without symbols or units"
-    cures = []
-    if len(set(marks)) == 2 and marks[-1] in ".,":
-        cures.append(f"{mention('thousands', marks[0])} {mention('decimal', marks[-1])}")
-    else:
-        if len(marks) == 1 and marks[0] in ".,":
-            cures.append(f"{mention('decimal', marks[0])} for a decimal mark")
-        if re.search(r"\D\d{3}$", text):
-            cures.append(f"{mention('thousands', marks[0])} for grouped digits")
-    return "Pass " + ", or ".join(cures) if cures else None
+def are_markers(texts: pa.Array, markers: Sequence[str], options: ReadOptions) -> pa.Array:
+    """Which trimmed cells are gaps. A marker that is a number matches it however it is spelled."""
+    found = pc.is_in(texts, pa.array(markers))
+    if values := [float(m) for each in markers if re.match(_PLAIN, m := each.replace(",", "."))]:
+        grouping = r"\." if options.decimal_mark == "," else ","
+        codes_or_grouped = pc.match_substring_regex(texts, rf"^0\d+$|{grouping}\d{{3}}$")
+        texts = pc.ascii_ltrim(pc.replace_substring(texts, ",", "."), "+")
+        numeric = pc.and_not(pc.match_substring_regex(texts, _PLAIN), codes_or_grouped)
+        numbers = pc.if_else(numeric, texts, None).cast(pa.float64())
+        found = pc.or_(found, pc.is_in(numbers, pa.array(values)))
+    return found
 
 
-def _flags(values: pa.Array) -> np.ndarray:
-    return np.asarray(values.to_numpy(zero_copy_only=False))
+def _guess_patterns(text: str) -> list[str]:
+    """The ways to read a date, by pandas' guesser. It takes no year of two digits."""
+    text, n_short = re.subn(r"^(\d\d?(?:[/.]\d\d?[/.]|[-/ ]?[A-Za-z]+[-/ ]?))(\d\d)\b", r"\g<1>20\2", text)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        guesses = [guess_datetime_format(text, dayfirst=first) for first in (True, False)]
+    # Nobody writes the day between the year and the month, or the month first with dots.
+    guesses = [each for each in guesses if each and not re.match(r"%Y.%d|%m\.", each)]
+    guesses = [each.replace("%Y", "%y") if n_short else each for each in guesses]
+    return [re.sub("%[bB]", month, each) for each in guesses for month in ("%b", "%B")]
+
+
+def _columns_with(flags: np.ndarray, codes: np.ndarray) -> list[int]:
+    return np.flatnonzero(flags[codes].any(axis=1)).tolist() if flags.any() else []
+
+
+def _lengths(texts: pa.Array) -> np.ndarray:
+    return np.asarray(pc.binary_length(texts))
+
+
+def _contain(texts: pa.Array, part: str) -> np.ndarray:
+    return np.asarray(pc.match_substring(texts, part))
 
 
 def _matches(texts: pa.Array, pattern: str, among: np.ndarray) -> np.ndarray:
     fits = np.zeros(len(texts), bool)
-    if among.any():
-        fits[among] = _flags(pc.match_substring_regex(texts.filter(among), pattern))
+    fits[among] = pc.match_substring_regex(texts.filter(among), pattern)
     return fits
 
 
-def _castable(texts: pa.Array, among: np.ndarray, wanted: pa.DataType) -> np.ndarray:
-    """Which of the texts marked in `among` convert. Arrow fails whole arrays, so bisect."""
-    try:
-        texts.filter(among).cast(wanted)
-    except pa.ArrowInvalid:
-        if len(texts) == 1:
-            return among & False
-        half = len(texts) // 2
-        halves = slice(half), slice(half, None)
-        return np.concatenate([_castable(texts[s], among[s], wanted) for s in halves])
-    return among
+def _those(texts: pa.Array, among: np.ndarray, test: Callable[[str], bool]) -> np.ndarray:
+    fits = among.copy()
+    fits[among] = [len(text) > 99 or test(text) for text in texts.filter(among).to_pylist()]
+    return fits
+
+
+def _inexact(digits: pa.Array, long: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """The `long` numbers that float64 would round."""
+    significant = np.zeros(len(digits), np.int64)
+    bare = pc.replace_substring(digits.filter(long), ".", "")
+    significant[long] = _lengths(pc.ascii_trim(bare, "0"))
+    large = _those(digits, long & (whole > 15), lambda t: int(float(t)) != int(t.split(".")[0]))
+    return large | (significant > _FLOAT_DIGITS)
+
+
+def _castable(texts: pa.Array, wanted: pa.DataType) -> np.ndarray:
+    """Which of the texts convert. Arrow fails whole arrays, so bisect."""
+    with suppress(pa.ArrowInvalid):
+        texts.cast(wanted)
+        return np.ones(len(texts), bool)
+    if (half := len(texts) // 2) == 0:
+        return np.zeros(1, bool)
+    return np.concatenate([_castable(texts[:half], wanted), _castable(texts[half:], wanted)])

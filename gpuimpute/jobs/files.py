@@ -9,17 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpuimpute.backend import get_backend
 from gpuimpute.backend.memory import free_host_memory
-from gpuimpute.errors import MemoryLimitError
-from gpuimpute.io.base import Reader, locate
+from gpuimpute.errors import InputError, MemoryLimitError
+from gpuimpute.io.base import Chunk, Reader, locate
+from gpuimpute.io.formats import open_writer
 from gpuimpute.io.styles import Style
-from gpuimpute.jobs.counts import FillCounts
+from gpuimpute.jobs.counts import FillCounts, gaps_in
 from gpuimpute.jobs.folders import FolderJob
 from gpuimpute.jobs.streaming import (
     ChunkFiller,
     Destination,
+    GapsRemainError,
     count_novelties,
     model_counts,
     fill_file,
@@ -122,6 +125,25 @@ def write_table(
 ) -> FillCounts:
     """Write an input that has been filled in memory. `inapplicable` is as in `Filled`."""
     return _write(reader, filler_from(filled, inapplicable), target, seed)
+
+
+def write_stacked(draws: Any, reader: Reader, target: Destination | FolderJob) -> FillCounts:
+    """Write what `Draws.to_long` holds, in the input's own types. Returns the last table's counts."""
+    if not isinstance(target, Destination):
+        raise InputError(f"{mention('stacked')} writes one file. Name it, as in long.parquet.")
+    index, before = draws.stack_index(), draws.original
+    counts, gaps = FillCounts(n_files=1), gaps_in(before, target.codes)
+    counts.count_fills(before, draws[-1], target.codes)
+    counts.inapplicable.update({name: len(rows) for name, rows in draws.inapplicable[-1].items()})
+    if unfilled := sorted(set(counts.left) & set(target.strict)):
+        raise GapsRemainError(unfilled, target.url)
+    blank = [pc.if_else(gaps[:, j], None, c) if target.codes else c for j, c in enumerate(before.columns)]
+    long = pa.concat_tables([pa.table(blank, before.schema), *draws], promote_options="permissive")
+    for name, values in reversed(index.items()):
+        long = long.add_column(0, name, pa.array(values))
+    with open_writer(target.url, reader, as_typed=False) as write:
+        write(Chunk(long), long.replace_schema_metadata())
+    return counts
 
 
 def write_applied(

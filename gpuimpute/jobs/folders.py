@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
-from gpuimpute.io.parquet import FolderReader, ParquetReader, list_parquet
+from gpuimpute.io.parquet import FolderReader, ParquetReader, list_folder
 from gpuimpute.jobs.counts import FillCounts
 from gpuimpute.jobs.streaming import ChunkFiller, Destination, fill_file
 from gpuimpute.settings import mention
@@ -84,7 +84,8 @@ class FolderJob:
         self._jobs = {name: _digest([shared, version]) for name, version in versions.items()}
         self._finished: dict[str, FillCounts] = {}
         self.seed: int | None = None
-        for name in list_parquet(output.url) if resume else ():
+        masks = set(list_folder(output.mask)[0] if resume and output.mask else ())
+        for name in list_folder(output.url)[0] if resume else ():
             stamp = _read_stamp(access.join(output.url, name))
             if stamp.get("job") != self._jobs[name] or self.seed not in (None, stamp["seed"]):
                 raise InputError(
@@ -93,7 +94,8 @@ class FolderJob:
                     "file again."
                 )
             self.seed = stamp["seed"]
-            self._finished[name] = FillCounts.from_dict(stamp["tally"])
+            if output.mask is None or name in masks:
+                self._finished[name] = FillCounts.from_dict(stamp["tally"])
 
     def run(
         self, seed: int, execute: Callable[[list[FileTask]], Iterable[FillCounts]]
@@ -126,7 +128,7 @@ def _check_folder(folder: str, reader: FolderReader) -> None:
     system, path = access.resolve(folder)
     if system.isfile(path):
         raise InputError(f"Cannot write the folder {folder}: a file has that name.")
-    if strangers := set(list_parquet(folder)) - set(reader.parts):
+    if strangers := set(list_folder(folder)[0]) - set(reader.parts):
         raise InputError(
             f"{folder} already holds {min(strangers)}, which would be read as part of the result. "
             "Name a new folder."

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpuimpute.backend import parse_memory
 from gpuimpute.errors import GpuImputeError
@@ -50,6 +51,8 @@ class Destination:
         The size of a chunk.
     codes : dict
         The values that stand for gaps in each column.
+    highlight : bool
+        Colour the filled cells of a workbook.
     """
 
     url: str
@@ -57,6 +60,7 @@ class Destination:
     strict: tuple[str, ...] = ()
     n_bytes: int = CHUNK_BYTES
     codes: Codes = field(default_factory=dict)
+    highlight: bool = False
 
     @property
     def urls(self) -> list[str]:
@@ -167,10 +171,12 @@ def fill_file(
     counts, mask = FillCounts(n_files=1), output.mask
     with ExitStack() as stack:
         # The output is finished last, so that its presence vouches for the mask.
-        write = stack.enter_context(open_writer(output.url, reader, footer=lambda: footer(counts)))
+        write = stack.enter_context(open_writer(output.url, reader, footer=lambda: footer(counts), highlight=output.highlight))
         write_mask = mask and stack.enter_context(open_writer(mask, reader, as_typed=False))
         for chunk, filled, counted in filler(reader.chunks(output.n_bytes), first_row):
             table = chunk.table
+            for j, locked in chunk.locked.items():
+                filled = filled.set_column(j, filled.field(j), pc.if_else(locked, None, filled[j]))
             if isinstance(reader, ParquetReader):
                 table, filled = reader.as_stored(table), reader.as_stored(filled)
             counts.add(counted)

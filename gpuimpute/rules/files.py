@@ -34,7 +34,7 @@ def reading_under(options: ReadOptions, rules: Written) -> ReadOptions:
         keys = keys_for(rules, name)
         if "missing" in keys or "keep" in keys:
             kept = set(map(str, keys.get("keep", ())))
-            listed = map(str, keys.get("missing", options.markers))
+            listed = map(str, keys.get("missing", options.markers()))
             markers[name] = tuple(marker for marker in listed if marker not in kept)
         if name != EVERY and reads_as_text(keys):
             texts.append(name)

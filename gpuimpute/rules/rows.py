@@ -115,8 +115,7 @@ class Rows:
         result = xp.where(self.gaps, filled[:, : self._p], self._given)
         if seed is not None and self.rules.censored:
             rng = np.random.default_rng(seed)
-            drawn = self.fit_censoring(rng).draw(*map(self.backend.to_host, self._censored), rng)
-            result = self._with_censored(result, self.backend.to_device(drawn))
+            result = self.draw_censored(result, self.fit_censoring(rng), rng)
         moves = np.zeros(self._p)
         for j, rule in rules.items():
             moves[j] = rule.shift * steps_a_day(modelled[j]) * modelled[j].factor
@@ -156,6 +155,11 @@ class Rows:
         }
         writer = RuledTable(table.table, table.rules, staying)
         return restore(writer, schema, filled, self.backend, to_fill)
+
+    def draw_censored(self, matrix: Array, model: Censoring, rng: np.random.Generator) -> Array:
+        """Put a random value from beyond its limit into each censored gap of `matrix`."""
+        drawn = model.draw(*map(self.backend.to_host, self._censored), rng)
+        return self._with_censored(matrix, self.backend.to_device(drawn))
 
     def fit_censoring(self, rng: np.random.Generator | None = None) -> Censoring:
         """Fit the censored columns on a sample. With `rng`, it is a Bayesian bootstrap sample."""

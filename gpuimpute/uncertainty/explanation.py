@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import warnings
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
@@ -12,27 +14,47 @@ import pandas as pd
 
 from gpuimpute.backend import get_backend
 from gpuimpute.backend.types import Array, Forest
-from gpuimpute.errors import InputError
+from gpuimpute.errors import GpuImputeWarning, InputError
 from gpuimpute.imputation.imputers import make_imputer
 from gpuimpute.models.binning import fit_binning
 from gpuimpute.seeds import spawn_seeds
-from gpuimpute.table import Column, as_table, encode
+from gpuimpute.table import Column, Schema, TableLike, as_table, encode
+from gpuimpute.table.keys import NO_GROUP
+from gpuimpute.table.restoring import widened
+from gpuimpute.uncertainty.calibration import hide_cells, hide_runs
 from gpuimpute.uncertainty.donors import Donors, find_donors, grow_donor_forest
-from gpuimpute.uncertainty.draws import DrawPlan, draw_tables
-from gpuimpute.uncertainty.multiple import describe
+from gpuimpute.uncertainty.draws import Chains
+from gpuimpute.uncertainty.multiple import columns_to_draw
+from gpuimpute.uncertainty.panel import Panel
 
-# Hidden cells are gaps to the rest of their row, so hiding many would widen the intervals.
-_HIDDEN_SHARE, _MOST_HIDDEN = 0.1, 1000
-_FEW_HIDDEN, _FEW_HIDDEN_SHARE = 40, 0.25  # a small column hides more, to have this many
-# Two columns are linked when a gap in one makes a gap in the other this much more likely.
-_LINK_DEVIATIONS, _LEAST_LINK = 4, 0.1
 _N_COMPLETIONS, _COMPLETION_TREES, _COMPLETION_PASSES = 8, 1, 3
 _LEAST_REACH = 0.02  # in standard deviations of the column
-_HIDING, _COMPLETIONS, _FORESTS = range(100, 103)  # random streams, apart from the imputers'
+_CENSORED_DRAWS = 200
+_HIDING, _COMPLETIONS, _FORESTS, _CENSORED = range(100, 104)  # random streams, not the imputers'
 
 
-def explain_fills(X: Any, *, method: str = "auto", **options: Any) -> Explanation:
-    """Fill `X` as `impute` does with the same arguments, and answer questions about each fill."""
+def explain_fills(X: TableLike, *, method: str = "auto", **options: Any) -> Explanation:
+    """Fill `X` as `impute` does with the same arguments, and answer questions about each fill.
+
+    Parameters
+    ----------
+    X : table
+    method : "auto", "proximity", "columnwise" or "rough"
+    **options
+        As for `impute`, with `group`, `time` and `rules` among them.
+
+    Returns
+    -------
+    Explanation
+        It has the filled `table`, and `intervals`, `probabilities` and `donors`.
+
+    Examples
+    --------
+    >>> import gpuimpute as gi
+    >>> gi.explain_fills([[1.5, 10.0], [2.5, None], [3.5, 30.0]]).intervals()[["low", "high"]]
+        low  high
+    0  10.0  30.0
+    """
     return Explanation(X, method, options)
 
 
@@ -51,19 +73,21 @@ class Explanation:
         self.table = imputer.fit_fill(given, keep_model=False).table
         self._seed = imputer.seed_
         self._backend = get_backend(imputer.device, imputer.n_jobs, imputer.memory)
-        described, self._with_gaps = describe(given, imputer._roles)
+        described, host = imputer.description_, get_backend("cpu")
         self._schema, self._layout = described.schema, described.layout
-        self._filled_columns = [j for j in self._with_gaps if j in described.filled_columns]
-        self._header = given.take([])
-        host = get_backend("cpu")
-        self._values = encode(given, self._schema, host)
-        self._fills = encode(
-            as_table(self.table).select(range(given.n_columns)), self._schema, host
-        )
+        self._header, self._rows = given.take([]), described.rows(given, host)
+        self._keys = None if described.keys is None else described.keys.read(self._rows.view)
+        self._key_positions = [] if described.keys is None else described.keys.positions
+        self._values = self._rows.values()
+        filled = described.rules.view(as_table(self.table).select(range(given.n_columns)), self._schema)
+        self._fills = encode(filled, self._schema, host)
+        self._is_fill = self._rows.gaps & ~np.isnan(self._fills)
         self._gaps = np.isnan(self._values)
+        self._with_gaps = columns_to_draw(described, self._gaps)
+        self._filled_columns = [j for j in described.filled_columns if self._is_fill[:, j].any()]
 
     def __repr__(self) -> str:
-        n_fills = np.count_nonzero(self._gaps[:, self._filled_columns])
+        n_fills = np.count_nonzero(self._is_fill)
         return (
             f"<Explanation of {n_fills:,} fills: .table, .intervals(), .probabilities(column), "
             ".donors(row, column)>"
@@ -94,7 +118,7 @@ class Explanation:
         j = self._one_column(column)
         if not (levels := self._schema.modelled[j].levels):
             raise InputError(f"column {column!r} is numeric; ask for its intervals")
-        rows = np.flatnonzero(self._gaps[:, j])
+        rows = np.flatnonzero(self._is_fill[:, j])
         donors, shares = self._donors(j, self._forest(j), rows), np.zeros((len(rows), len(levels)))
         codes = self._values[donors.rows, j].astype(np.intp)
         np.add.at(shares, (np.arange(len(rows))[:, None], codes), donors.weights)
@@ -105,8 +129,11 @@ class Explanation:
         j, n_rows = self._one_column(column), len(self._gaps)
         if not (isinstance(row, Integral) and 0 <= row < n_rows):
             raise InputError(f"row={row!r} must be a position from 0 to {n_rows - 1}")
-        if not self._gaps[row, j]:
-            raise InputError(f"row {row} of column {column!r} was observed, so it has no donors")
+        if j in self._rows.rules.unmeasured:
+            raise InputError(f"the fills of column {column!r} come from its rule, not from donors")
+        if not self._is_fill[row, j]:
+            state = "left as it was" if self._gaps[row, j] else "observed"
+            raise InputError(f"row {row} of column {column!r} was {state}, so it has no donors")
         donors = self._donors(j, self._forest(j), np.array([row]))
         rows, weights = donors.rows[donors.weights > 0], donors.weights[donors.weights > 0]
         values = _decode(self._schema.modelled[j], self._values[rows, j])
@@ -125,10 +152,13 @@ class Explanation:
         raise InputError(f"nothing was filled in column {self._header.name_of(position)!r}")
 
     def _intervals(self, j: int, confidence: float) -> pd.DataFrame:
-        column, rows = self._schema.modelled[j], np.flatnonzero(self._gaps[:, j])
+        column, rows = self._schema.modelled[j], np.flatnonzero(self._is_fill[:, j])
         hidden, fills = np.flatnonzero(self._hidden[:, j]), self._fills[rows, j]
         rank = math.ceil((len(hidden) + 1) * confidence)
-        if rank > len(hidden):  # too few cells to vouch for less than the observed range
+        if j in self._rows.rules.censored:
+            drawn = self._censored_draws[:, self._censored_places[j]]
+            low, high = np.quantile(drawn, [(1 - confidence) / 2, (1 + confidence) / 2], axis=0)
+        elif rank > len(hidden):  # too few cells to vouch for less than the observed range
             low, high = np.full(len(rows), column.low), np.full(len(rows), column.high)
         else:
             forest, guesses = self._forest(j), self._guesses[hidden, j]
@@ -139,13 +169,21 @@ class Explanation:
             factor = np.sort(np.maximum(-misses / below, misses / above))[rank - 1]
             below, above = self._reach(j, self._donors(j, forest, rows), fills)
             low, high = fills - factor * below, fills + factor * above
-            if column.kind != "float":
-                low = np.ceil(low / column.factor) * column.factor
-                high = np.floor(high / column.factor) * column.factor
-        ends = {"fill": fills, "low": low, "high": high}
+        # A rule's bounds replace the observed range.
+        least, most = (end[rows] for end in self._rows.limits(self._fills, j))
+        if j not in self._rows.rules.censored:
+            least = np.where(np.isinf(least), column.low, least)
+            most = np.where(np.isinf(most), column.high, most)
+        low, high = np.minimum(np.maximum(low, least), fills), np.maximum(np.minimum(high, most), fills)
+        if column.kind != "float":
+            low = np.ceil(low / column.factor) * column.factor
+            high = np.floor(high / column.factor) * column.factor
+        ends, alone = np.concatenate([fills, low, high])[:, None], Schema((replace(column, position=0),), True)
+        wider, ends = widened(alone, ends, np.ones(ends.shape, bool), self._rows.backend)
+        decoded = (_decode(wider.columns[0], part) for part in ends.reshape(3, -1))
         return pd.DataFrame(
             {"row": rows, "column": [column.name] * len(rows)}
-            | {name: _decode(column, encoded) for name, encoded in ends.items()}
+            | dict(zip(("fill", "low", "high"), decoded, strict=True))
         )
 
     def _reach(self, j: int, donors: Donors, fills: np.ndarray) -> list[np.ndarray]:
@@ -171,22 +209,52 @@ class Explanation:
         """(n, p) bool: the observed cells on which intervals are calibrated."""
         rng = np.random.default_rng(spawn_seeds(self._seed, 1, _HIDING))
         numeric = [j for j in self._filled_columns if not self._layout.n_levels[j]]
+        numeric = [j for j in numeric if j not in self._rows.rules.censored]
         drawn = np.isin(np.arange(self._gaps.shape[1]), self._with_gaps)
-        return _hide(self._gaps & drawn, numeric, rng)
+        if self._keys is None or self._keys.times is None:
+            return hide_cells(self._gaps & drawn, numeric, rng)
+        return hide_runs(self._gaps & drawn, numeric, Panel.of(self._keys).order, rng)
+
+    @cached_property
+    def _censored_places(self) -> dict[int, np.ndarray]:
+        """Where each column's fills are among those of `_censored_draws`."""
+        owners = np.nonzero(self._is_fill)[1]
+        return {j: np.flatnonzero(owners == j) for j in self._rows.rules.censored}
+
+    @cached_property
+    def _censored_draws(self) -> np.ndarray:
+        """(draws, fills): values beyond a limit, from the model that filled them."""
+        rng = np.random.default_rng(spawn_seeds(self._seed, 1, _CENSORED))
+        model, fills = self._rows.rules.censoring, self._fills
+        assert model is not None
+        drawn = (self._rows.draw_censored(fills.copy(), model, rng) for _ in range(_CENSORED_DRAWS))
+        return np.array([each[self._is_fill] for each in drawn], np.float64)
 
     @cached_property
     def _guesses(self) -> np.ndarray:
         """(n, p): the encoded table, filled by the same method without its hidden cells."""
-        layout = self._layout
-        roles = {
-            "categorical": np.flatnonzero(layout.n_levels).tolist(),
-            "predictors": np.flatnonzero(layout.predictors).tolist(),
-            "target": layout.label,
-            "columns": None,
-        }
-        options = self._options | roles | {"random_state": self._seed, "add_indicator": False}
+        layout, keys, p = self._layout, self._keys, self._values.shape[1]
         trial = np.where(self._hidden, np.nan, self._values)
-        return make_imputer(self._method, **options).fit_fill(trial, keep_model=False).table
+        own = [j for j, c in enumerate(self._schema.modelled) if c.position in self._key_positions]
+        roles: dict[str, Any] = dict.fromkeys(("columns", "group", "time", "ignore", "rules"))
+        roles |= {
+            "categorical": np.flatnonzero(layout.n_levels).tolist(),
+            "predictors": np.setdiff1d(np.flatnonzero(layout.predictors), own).tolist(),
+            "target": layout.label,
+        }
+        if layout.allowed is not None:
+            named = np.flatnonzero(~layout.allowed.all(axis=1)).tolist()
+            roles["rules"] = {j: {"predictors": np.flatnonzero(layout.allowed[j]).tolist()} for j in named}
+        if keys is not None:
+            groups = np.where(keys.groups == NO_GROUP, np.nan, Panel.of(keys).groups)
+            added = {"group": groups} | ({} if keys.times is None else {"time": keys.times})
+            trial = np.column_stack([trial, *added.values()])
+            roles |= {name: p + k for k, name in enumerate(added)}
+            roles["predictors"] += range(p, trial.shape[1])
+        options = self._options | roles | {"random_state": self._seed, "add_indicator": False}
+        with warnings.catch_warnings():  # the first run has said them, with the columns' names
+            warnings.simplefilter("ignore", GpuImputeWarning)
+            return make_imputer(self._method, **options).fit_fill(trial, keep_model=False).table
 
     @cached_property
     def _bins(self) -> tuple[Array, Array]:
@@ -194,32 +262,20 @@ class Explanation:
         backend, layout, xp = self._backend, self._layout, self._backend.xp
         values, hidden = backend.to_device(self._values), backend.to_device(self._hidden)
         binning = fit_binning(backend, values, layout.n_levels, even_share=0.5)
-        sizes = _N_COMPLETIONS, _COMPLETION_TREES, _COMPLETION_PASSES
-        plan = DrawPlan(layout.n_levels, self._with_gaps, layout.predictors, *sizes)
         seed = int(spawn_seeds(self._seed, 1, _COMPLETIONS)[0])
-        tables = draw_tables(backend, xp.where(hidden, np.nan, values), plan, seed)
-        drawn = xp.stack([binning(backend, table) for table in tables])
+        chains = Chains(
+            backend,
+            xp.where(hidden, np.nan, values),
+            layout,
+            self._with_gaps,
+            None if self._keys is None else Panel.of(self._keys),
+            m=_N_COMPLETIONS,
+            n_trees=_COMPLETION_TREES,
+            seed=seed,
+        )
+        chains.advance(1 if chains.is_exact else _COMPLETION_PASSES)
+        drawn = xp.stack([binning(backend, table) for table in chains.tables()])
         return xp.where(hidden, binning(backend, values), drawn), drawn
-
-
-def _hide(gaps: np.ndarray, columns: list[int], rng: np.random.Generator) -> np.ndarray:
-    """Choose observed cells of `columns`, and with them those that tend to be missing together.
-
-    A cell hidden alone is easier to fill than one whose related columns are missing too.
-    """
-    hidden, rates = np.zeros_like(gaps), gaps.mean(axis=0)
-    for j in columns:
-        real, rows = gaps[gaps[:, j]], np.flatnonzero(~gaps[:, j])
-        noise = np.sqrt(rates * (1 - rates) / len(real))
-        linked = real.mean(axis=0) - rates > np.maximum(_LINK_DEVIATIONS * noise, _LEAST_LINK)
-        linked[j] = True
-        wanted = np.clip(_HIDDEN_SHARE * len(rows), _FEW_HIDDEN, _MOST_HIDDEN)
-        # Linked columns hide each other's cells too, so they divide the number among them.
-        n_sharing = real[:, columns][:, linked[columns]].sum(axis=1).mean()
-        count = math.ceil(min(wanted, int(_FEW_HIDDEN_SHARE * len(rows))) / n_sharing)
-        hidden[rng.choice(rows, count, replace=False)] |= rng.choice(real, count) & linked
-    hidden &= ~gaps
-    return hidden & (2 * hidden.sum(axis=0) <= len(gaps) - gaps.sum(axis=0))  # donors must remain
 
 
 def _decode(column: Column, encoded: np.ndarray) -> Any:

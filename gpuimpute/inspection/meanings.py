@@ -1,0 +1,70 @@
+"""Columns that are not quantities, or not fractions, though their type says so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpuimpute.inspection.sample import Finding, Sampled
+from gpuimpute.rules.view import parse_times
+
+_NAMING = {"id", "code", "zip", "zipcode", "postcode", "postal", "phone", "telephone", "fax"}
+_NAMING |= {"icd", "fips", "ssn", "isbn", "naics", "sku", "plz"}
+_NOTES = {"note", "notes", "comment", "comments", "remark", "remarks"}
+_LONG_CODE = 10**7  # quantities of one length that are larger than this are nearly always rounded
+
+
+def odd_meanings(column: Sampled) -> Iterator[Finding]:
+    if column.is_number and column.n_distinct > 2:
+        found = _as_time(column) or _as_name(column)
+        if found:
+            yield found
+        elif column.kind == "float" and column.is_whole and column.n_gaps:
+            message = "It holds only whole numbers, but as floats, so its fills would be fractions."
+            yield Finding(column.name, "whole numbers", message, {"type": "integer"})
+    elif column.kind in ("text", "object", "category") and 2 * column.n_gaps > len(column.values):
+        yield from _as_notes(column)
+
+
+def _as_time(column: Sampled) -> Finding | None:
+    values, rule = column.tally[0], None
+    if not column.is_whole or len(values) < 8:
+        return None
+    for pattern, scale in (("%Y%m%d", 10**4), ("%Y%m", 10**2)):
+        in_range = 1900 * scale < values[0] and values[-1] < 2100 * scale
+        if in_range and parse_times(values.tolist(), pattern).notna().all():
+            what, rule = "dates", {"format": pattern}
+    # By chance, two in five of the numbers would end in 60 to 99.
+    is_clock = values[0] >= 0 and 1000 <= values[-1] <= 2400 and (values % 100 < 60).all()
+    if is_clock and len(np.unique(values // 100)) > 5 and len(np.unique(values % 100)) > 10:
+        what, rule = "times of day", {"format": "%H%M"} | ({"keep": [2400]} if values[-1] == 2400 else {})
+    if rule is None:
+        return None
+    message = f"Numbers such as {values[len(values) // 2]:.0f} look like {what}, which a fill need not be."
+    return Finding(column.name, "time as number", message, rule)
+
+
+def _as_name(column: Sampled) -> Finding | None:
+    values, n = column.tally[0], column.n_observed
+    one_length = values[0] >= _LONG_CODE and len(f"{values[0]:.0f}") == len(f"{values[-1]:.0f}")
+    if column.words and column.words[-1] in _NAMING and (column.is_whole or column.words[-1] != "id"):
+        why = "its name"
+    elif column.is_whole and one_length and len(values) > 20 and (values % 10 > 0).mean() > 0.7 and values[-1] > 1.5 * 10 ** (len(f"{values[0]:.0f}") - 1) and not 9e8 < values[0] < values[-1] < 2.2e9:
+        why = f"numbers that all have {len(f'{values[0]:.0f}')} digits"
+    elif column.is_whole and len(values) == n > 20 and (np.diff(column.values[~column.gaps]) == 1).mean() > 0.9:
+        why = "numbers that count the rows"
+    else:
+        return None
+    message = f"To judge by {why}, it holds names and not quantities. A fill would invent one."
+    rule = {"fill": False} if 2 * len(values) > n else {"type": "category"}
+    return Finding(column.name, "identifier", message, rule)
+
+
+def _as_notes(column: Sampled) -> Iterator[Finding]:
+    lengths = [len(str(column.value(code)).split()) for code in column.tally[0][:100]]
+    is_free = np.mean(lengths) >= 4 and 4 * column.n_distinct > column.n_observed
+    if is_free or _NOTES.intersection(column.words):
+        share = column.n_gaps / len(column.values)
+        message = f"It looks like notes, and is empty in {share:.0%} of the rows. A fill would copy another row's."
+        yield Finding(column.name, "notes", message, {"fill": False})

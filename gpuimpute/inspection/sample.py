@@ -1,0 +1,114 @@
+"""A bounded sample of a table on the host, as the checks read it, and what they report."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpuimpute.table import Table
+from gpuimpute.table.base import LABELS, NUMBERS, portable
+
+_LEAST_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Finding:
+    column: Any
+    kind: str
+    message: str
+    rule: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """One column.
+
+    Attributes
+    ----------
+    kind : str
+        As in `Cells`.
+    values : (n,) float64
+        Numbers, days since 1970, or indices into `labels`. NaN at the gaps.
+    """
+
+    name: Any
+    position: int
+    kind: str
+    values: np.ndarray
+    labels: Any = ()
+
+    @property
+    def is_number(self) -> bool:
+        return self.kind in NUMBERS
+
+    @cached_property
+    def gaps(self) -> np.ndarray:
+        return np.isnan(self.values)
+
+    @cached_property
+    def n_gaps(self) -> int:
+        return np.count_nonzero(self.gaps)  # type: ignore[return-value]
+
+    @cached_property
+    def tally(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct values in ascending order, and how often each occurs."""
+        return np.unique(self.values[~self.gaps], return_counts=True)
+
+    @property
+    def n_distinct(self) -> int:
+        return len(self.tally[0])
+
+    @property
+    def n_observed(self) -> int:
+        return len(self.values) - self.n_gaps
+
+    @cached_property
+    def is_whole(self) -> bool:
+        return self.is_number and bool((self.tally[0] == np.rint(self.tally[0])).all())
+
+    @cached_property
+    def words(self) -> list[str]:
+        """Of the name, in lower case: ``patientID`` and ``patient_id`` both end in "id"."""
+        return [w.lower() for w in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(self.name))]
+
+    @property
+    def in_formula(self) -> str:
+        name = str(self.name)
+        return name if name.isidentifier() and not keyword.iskeyword(name) else f"`{name}`"
+
+    def value(self, stored: float) -> Any:
+        """One of `values` as a rule would spell it."""
+        if self.kind in LABELS:
+            label = self.labels[int(stored)]
+            return portable(label.as_py() if hasattr(label, "as_py") else label)
+        if self.kind == "datetime":
+            return str(np.datetime64(round(stored * 86_400), "s")).removesuffix("T00:00:00")
+        return int(stored) if stored.is_integer() and abs(stored) < 2**53 else float(stored)
+
+
+def take_sample(table: Table, most_rows: int, most_cells: int) -> list[Sampled]:
+    """The columns that have values, on random rows that keep their order."""
+    size = min(most_rows, max(_LEAST_ROWS, most_cells // table.n_columns))
+    if size < table.n_rows:
+        table = table.take(np.sort(np.random.default_rng(0).choice(table.n_rows, size, False)))
+    columns = (read_column(table, position) for position in range(table.n_columns))
+    return [column for column in columns if column.n_observed]
+
+
+def read_column(table: Table, position: int) -> Sampled:
+    cells, values = table.read(position), np.full(table.n_rows, np.nan)
+    if cells.kind != "unsupported":
+        values = table.to_host(cells.values).astype(np.float64)
+        values *= 1 if cells.kind in LABELS + NUMBERS else cells.tick / 86_400e9
+        values[table.to_host(cells.missing) | np.isinf(values)] = np.nan
+    return Sampled(table.name_of(position), position, cells.kind, values, cells.labels)
+
+
+def listed(values: Any) -> str:
+    shown = [repr(value) for value in values]
+    return ", ".join(shown[:5]) + ", ..." * (len(shown) > 5)
