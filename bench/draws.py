@@ -101,7 +101,10 @@ def render(result: dict[str, Any], folder: Path) -> str:
         means = [np.exp(np.log(ratios[mask]).mean(axis=0)) for mask in MASKS]
         cells = [cell for one, speed in means for cell in (f"**{one:.2f}**", f"**{speed:.0f} x**")]
         rows.append(["**Geometric mean**", *cells])
-    header = ["Table", *(f"{mask.capitalize()}: {w}" for mask in MASKS for w in ("distance", "speed"))]
+    header = [
+        "Table",
+        *(f"{mask.capitalize()}: {w}" for mask in MASKS for w in ("distance", "speed")),
+    ]
     return (
         f"Up to {N_ROWS:,} complete rows of each table, without text columns of more than "
         f"{MOST_LEVELS} levels. Either {SCATTERED_RATE:.0%} of the cells are hidden, or "

@@ -150,7 +150,9 @@ def render(result: dict[str, Any], folder: Path) -> str:
         ratios = pd.Series(
             {n: r["ours"] / min(r["boosted"], r["missForest"] or np.inf) for n, r in done.items()}
         )
-        stated = pd.Series([x for row in done.values() for x in row["true_over_stated"]], dtype=float)
+        stated = pd.Series(
+            [x for row in done.values() for x in row["true_over_stated"]], dtype=float
+        )
         rows.append(
             [
                 title,

@@ -79,8 +79,12 @@ def render(result: dict[str, Any], folder: Path) -> str:
     for name, outcomes in result.items():
         for quantity in SIMULATIONS[name].truth:
             done = {who: o[quantity] for who, o in outcomes.items() if o["status"] == "ok"}
-            widths = [o["width"] for who, o in done.items() if who in PEERS and o["coverage"] >= COVERS]
-            ratio = f"{done['ours']['width'] / min(widths):.2f}" if widths and "ours" in done else ""
+            widths = [
+                o["width"] for who, o in done.items() if who in PEERS and o["coverage"] >= COVERS
+            ]
+            ratio = (
+                f"{done['ours']['width'] / min(widths):.2f}" if widths and "ours" in done else ""
+            )
             rows.append([name, quantity, *(cell(o, quantity) for o in outcomes.values()), ratio])
     header = ["Case", "Quantity", "Coverage, bias", "mice `pmm`", "mice `cart`"]
     table = draw.table([*header, "Width / that of the narrowest peer that covers"], rows)

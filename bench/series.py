@@ -1,4 +1,4 @@
-"""Readings hidden in series and panels: the error beside interpolation's and a Kalman smoother's."""
+"""Readings hidden in series and panels: our error, interpolation's and a Kalman smoother's."""
 
 from __future__ import annotations
 
@@ -110,7 +110,9 @@ def score(context: Context, case: Case, shape: str, peers: bool = True) -> dict[
     masked = truth.assign(**truth[names].mask(hidden))
 
     def squares(filled: pd.DataFrame) -> pd.Series:
-        return ((filled[names] - truth[names]) ** 2).where(hidden, 0).sum(skipna=False) / hidden.sum()
+        return ((filled[names] - truth[names]) ** 2).where(hidden, 0).sum(
+            skipna=False
+        ) / hidden.sum()
 
     def within_groups(fill: Any) -> pd.Series:
         groups = masked[case.group] if case.group else np.zeros(len(masked))
@@ -128,7 +130,9 @@ def score(context: Context, case: Case, shape: str, peers: bool = True) -> dict[
         "ours": (ours / line).round(4).to_dict(),
         "kalman": (within_groups(kalman) / line).round(4).to_dict() if peers else None,
         "time_ratio": seconds[-1] / seconds[0],
-        "true_over_stated": (np.sqrt(ours) / imputer.errors_.loc[names, "error"]).fillna(0).tolist(),
+        "true_over_stated": (np.sqrt(ours) / imputer.errors_.loc[names, "error"])
+        .fillna(0)
+        .tolist(),
     }
 
 

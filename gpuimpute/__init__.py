@@ -35,6 +35,8 @@ if TYPE_CHECKING:  # what editors and type checkers see
     from gpuimpute.proximity.matrix import proximity_matrix as proximity_matrix
     from gpuimpute.proximity.tools import outlier_scores as outlier_scores
     from gpuimpute.proximity.tools import proximity_map as proximity_map
+    from gpuimpute.report.draws import draws_report as draws_report
+    from gpuimpute.report.draws import plot_traces as plot_traces
     from gpuimpute.report.page import evaluate_report as evaluate_report
     from gpuimpute.report.page import impute_report as impute_report
     from gpuimpute.report.scores import plot_accuracy as plot_accuracy
@@ -84,6 +86,8 @@ _HOMES = {
     "plot_distributions": "report.tables",
     "plot_gaps": "report.tables",
     "plot_proximity_map": "report.tables",
+    "plot_traces": "report.draws",
+    "draws_report": "report.draws",
     "impute_report": "report.page",
     "evaluate_report": "report.page",
     "Draws": "uncertainty.multiple",

@@ -32,6 +32,7 @@ class Backend(ABC):
     """A device, its array module, and the primitives that run on it."""
 
     name: str  # "cpu" or "cuda"
+    place: str  # "cpu" or "cuda:N": backends with one place can use each other's arrays
     description: str  # for people: the card's name, or the number of threads
     n_jobs: int | None  # CPU threads, which also bounds a GPU job's work on the host
     budget: int  # bytes that one workspace may take; it never changes a result

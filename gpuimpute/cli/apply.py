@@ -34,7 +34,9 @@ def apply(
         imputer = load(model).set_params(**run.computing())
         schema = imputer.schema_
         roles = {"rules": imputer.description_.rules.written(schema)}
-        roles["ignore"] = [str(c.name) for c in schema.skipped if imputer.ignore and c.reason == "excluded"]
+        roles["ignore"] = [
+            str(c.name) for c in schema.skipped if imputer.ignore and c.reason == "excluded"
+        ]
         with run.open(reading_under(reading, roles["rules"]), expected_styles(imputer)) as reader:
             align(as_table(reader.schema.empty_table()), imputer.schema_)
             target = run.target(reader, roles, access.version(model), fitted_here=False)

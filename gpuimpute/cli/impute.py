@@ -124,7 +124,9 @@ def draw(
         raise InputError(f"--forest {forest} cannot be combined with --draws.")
     run = Run(input, outputs, machine, display)
     if stacked and (outputs.mask or outputs.highlight):
-        raise InputError("--stacked shows the gaps where .imp is 0. Leave out --mask and --highlight.")
+        raise InputError(
+            "--stacked shows the gaps where .imp is 0. Leave out --mask and --highlight."
+        )
     if not stacked and access.is_device(run.output):
         raise InputError(f"--draws writes {draws} files. Name one with -o, or pass --stacked.")
     runs = [run]
@@ -147,10 +149,14 @@ def draw(
             )
         check_room(reader, reader.n_rows, COPIES_TO_FIT + draws, "Lower --draws")
         targets = [each.target(reader, settings, settings, fitted_here=True) for each in runs]
-        tables = multiple_impute(reader.read(), draws, **settings, **run.computing(), random_state=seed)
+        tables = multiple_impute(
+            reader.read(), draws, **settings, **run.computing(), random_state=seed
+        )
         if stacked:
             counts = write_stacked(tables, reader, targets[0])
-        for table, left, target in zip(tables, tables.inapplicable, () if stacked else targets, strict=False):
+        for table, left, target in zip(
+            tables, tables.inapplicable, () if stacked else targets, strict=False
+        ):
             counts = write_table(table, left, reader, target, seed)
         if report:
             draws_report(report, tables)
@@ -165,7 +171,7 @@ def _reads(roles: Roles) -> dict[str, str]:
 
 
 def _settings(roles: Roles) -> dict[str, Any]:
-    """The rules are read now: a worker may not see their file, and it may change before a resume."""
+    """Read the rules now: a worker may not see their file, and it may change before a resume."""
     from gpuimpute.rules.written import read_rules
 
     return given(roles) | ({} if roles.rules is None else {"rules": read_rules(roles.rules)})

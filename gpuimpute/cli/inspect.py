@@ -54,7 +54,9 @@ def inspect(input: Input, *, output: Output = None, display: Display, reading: R
         return
     first = "the first " * (n_read >= MOST_ROWS_READ)
     some = f"{found.n_rows:,} of " * (found.n_rows < n_read)
-    lead = f"{len(found.found) or 'No'} finding(s) in {some}{first}{n_read:,} rows of {reader.label}."
+    lead = (
+        f"{len(found.found) or 'No'} finding(s) in {some}{first}{n_read:,} rows of {reader.label}."
+    )
     console.print(printable(lead), style="bold")
     for finding in found.found:
         console.print(printable(f"{finding.column} ({finding.kind})"), style="bold")

@@ -16,7 +16,7 @@ Input = Annotated[
     Argument(
         metavar="IN",
         help="A CSV, Parquet, Excel, Stata, SPSS or SAS file, a folder of Parquet files, "
-            "a URL, or - for stdin.",
+        "a URL, or - for stdin.",
     ),
 ]
 Categorical = Annotated[
@@ -58,10 +58,12 @@ class Roles:
         bool, Setting(None, "Use only earlier rows as neighbours, as for a forecast.")
     ] = True
     ignore: Annotated[
-        list[str] | None, Setting("COL", "Neither fill nor consult this column; repeat for several.")
+        list[str] | None,
+        Setting("COL", "Neither fill nor consult this column; repeat for several."),
     ] = None
     rules: Annotated[
-        str | None, Setting("F.toml", "Rules that fills must obey; 'gpuimpute inspect' drafts them.")
+        str | None,
+        Setting("F.toml", "Rules that fills must obey; 'gpuimpute inspect' drafts them."),
     ] = None
 
 

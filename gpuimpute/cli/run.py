@@ -111,7 +111,9 @@ class Run:
             if rules[name].get("fill", True) and name not in (roles.get("ignore") or ())
         ]
         codes = {name: keys["missing"] for name, keys in rules.items() if "missing" in keys}
-        output = Destination(self.output, self.mask, tuple(complete), self.n_bytes, codes, self.outputs.highlight)
+        output = Destination(
+            self.output, self.mask, tuple(complete), self.n_bytes, codes, self.outputs.highlight
+        )
         if output.highlight and output_format(self.output, reader) is not WORKBOOK:
             raise InputError("--highlight needs an Excel output, such as -o filled.xlsx.")
         if isinstance(reader, FolderReader) and not names_a_file(self.output):

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 MAX_LISTED = 30
 MAX_NAMED = 8
 MAX_WIDTH = 40
-NOTABLY_UNLIKE = 0.2
 _LIBRARIES = ("numpy", "numba", "pandas", "pyarrow", "scikit-learn")
 _REASONS = {
     "empty": "no values",
@@ -147,6 +146,8 @@ def _table(columns: list[dict[str, Any]], scored: bool) -> Iterator[str]:
 
 
 def _remarks(summary: dict[str, Any]) -> Iterator[str]:
+    from gpuimpute.imputation.methods import NOTABLY_UNLIKE
+
     columns = summary["columns"]
 
     def counted(key: str) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import fields
 from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -16,19 +17,30 @@ from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.filling import Filled, run_stages, write_fills
 from gpuimpute.imputation.memory import check_fill, check_fit
-from gpuimpute.imputation.methods import NOTHING, FittedMethod, error_tables, fit_method, with_neighbours
+from gpuimpute.imputation.methods import (
+    NOTHING,
+    FittedMethod,
+    error_tables,
+    fit_method,
+    with_neighbours,
+)
 from gpuimpute.imputation.roles import Description, Roles
+from gpuimpute.imputation.sampling import rows_to_fit
 from gpuimpute.imputation.saving import save_imputer
-from gpuimpute.imputation.stages.base import Learner, move
+from gpuimpute.imputation.series.order import Order
+from gpuimpute.imputation.stages.base import Learner, Stage, move
+from gpuimpute.imputation.stages.rough import RoughLearner
 from gpuimpute.imputation.state import ROUGH, FillState
 from gpuimpute.imputation.transformer import Transformer
 from gpuimpute.inspection.sample import listed
 from gpuimpute.inspection.series import better_from_neighbours
-from gpuimpute.settings import mention
 from gpuimpute.io.styles import styles_in
 from gpuimpute.parameters import check_count
 from gpuimpute.progress import show_progress, warn_caller
+from gpuimpute.rules.rows import Rows
+from gpuimpute.rules.written import RulesLike, suggest
 from gpuimpute.seeds import SeedLike, resolve_seed
+from gpuimpute.settings import mention
 from gpuimpute.table import (
     MAX_COLUMNS,
     MAX_FIT_ROWS,
@@ -41,14 +53,13 @@ from gpuimpute.table import (
     restore,
 )
 from gpuimpute.table.limits import check_limit
-from gpuimpute.imputation.sampling import rows_to_fit
-from gpuimpute.imputation.series.order import Order
-from gpuimpute.imputation.stages.rough import RoughLearner
-from gpuimpute.rules.rows import Rows
-from gpuimpute.rules.written import RulesLike
+from gpuimpute.table.records import is_records, records_table
 from gpuimpute.tags import Fields
 
 __all__ = ["Filled", "Imputer"]
+
+
+_ON_DEVICE: WeakKeyDictionary[Imputer, tuple[object, str, list[Stage]]] = WeakKeyDictionary()
 
 
 class _Done(NamedTuple):
@@ -103,9 +114,12 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         return self._as_output(table, self.fit_fill(table, y, row_ids).table)
 
     def transform(self, X: TableLike) -> TableLike:
-        """Return a copy of `X` that is filled from the fitted state alone."""
+        """Return a copy of `X` that is filled from the fitted state alone.
+
+        A dict, or a list of dicts, comes back as the same. A key that is left out is a gap.
+        """
         check_is_fitted(self)
-        table = as_table(X)
+        table = self._new_rows(X)
         filled = self.fill(table)
         if filled.n_left:
             gap_counts = table.gap_counts()[align(table, self.schema_)]
@@ -130,7 +144,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
     def fill(self, X: TableLike) -> Filled:
         """`transform` with counts."""
         check_is_fitted(self)
-        table = as_table(X)
+        table = self._new_rows(X)
         if table.n_columns != self.n_features_in_ and not (table.names and self.schema_.named):
             raise InputError(
                 f"X has {table.n_columns} features, but {type(self).__name__} is expecting "
@@ -163,12 +177,33 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
 
     @property
     def has_keys(self) -> bool:
-        """Whether it has groups or times, so that a row's fill depends on the others of its call."""
+        """Whether it has groups or times, so that a row's fill depends on other rows."""
         return self.group is not None or self.time is not None
 
     @property
     def _roles(self) -> Roles:
         return Roles(**{role.name: getattr(self, role.name) for role in fields(Roles)})
+
+    def _new_rows(self, X: TableLike) -> Table:
+        if not is_records(X):
+            return as_table(X)
+        names = [column.name for column in self.schema_.columns]
+        table = records_table(X, names)
+        if table.n_columns > len(names):  # a misspelt key must not pass for a gap
+            given = records_table(X).names or []
+            absent = [name for name in names if name not in given]
+            for key in (key for key in given if key not in names):
+                if hint := suggest(str(key).lower(), absent) or suggest(key, absent):
+                    raise InputError(f"the key {key!r} is not a fitted column{hint}")
+        return table
+
+    def _stages_on(self, backend: Backend) -> list[Stage]:
+        """`stages_` stays on the host, for storing. A copy stays on the last device used."""
+        source, place, stages = _ON_DEVICE.get(self, (None, "", []))
+        if source is not getattr(self, "stages_", None) or place != backend.place:
+            stages = move(self.stages_, backend.to_device)
+            _ON_DEVICE[self] = self.stages_, backend.place, stages
+        return stages
 
     def _backend(self) -> Backend:
         return get_backend(self.device, self.n_jobs, self.memory)
@@ -197,6 +232,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         # A fit that fails must not leave old stages beside a new schema.
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
+        _ON_DEVICE.pop(self, None)
         backend, fills_labels = self._backend(), labels is not None
         self._check_size(table, backend, will_fill or fills_labels)
         self.seed_, self.device_ = resolve_seed(self.random_state), backend.description
@@ -207,11 +243,15 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
             done = self._learn(table, table, labels, backend, keep_model, extra)
         else:
             some_labels = None if labels is None else labels.take(sample.rows)
-            self._learn(table, table.take(sample.rows), some_labels, backend, True, sample.extra)
+            self._learn(
+                table, table.take(sample.rows), some_labels, backend, keep_model, sample.extra
+            )
             if will_fill or fills_labels:
                 done = self._fill(table, labels, backend)
         if labels is not None and (schema := self.description_.label_schema) is not None:
             self.transduction_ = restore(labels, schema, done.filled[:, -1:], backend, [0])
+        if not keep_model:
+            _ON_DEVICE.pop(self, None)
         return self._write(done) if will_fill else None
 
     def _learn(
@@ -233,7 +273,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         description.warn_of_spoilers(sample, backend)
         rows = description.rows(sample, backend)
         state = FillState(backend, description.layout, description.encode(rows, labels), self.seed_)
-        state.for_new_rows, state.wanted = keep_model, description.wanted
+        state.for_new_rows, state.wanted = keep_model or sample is not table, description.wanted
         state.extra = extra if extra is not None and extra.any() else None
         state.order = description.order(rows)
         with show_progress(self.verbose):
@@ -243,7 +283,10 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
                 fitted = fit_method([RoughLearner()], state) if state.values.size else NOTHING
                 state.estimates.setdefault(ROUGH, state.values)
         if keep_model:
-            self.stages_ = move(fitted.stages, backend.to_host)
+            with backend.stage("copy"):
+                self.stages_ = move(fitted.stages, backend.to_host)
+        if state.for_new_rows:
+            _ON_DEVICE[self] = getattr(self, "stages_", None), backend.place, fitted.stages
         self.n_iter_ = fitted.n_iter
         self.errors_, self.unlike_ = error_tables(description, fitted, gap_counts)
         if self.time is None and len(fitted.stages) > 1:
@@ -265,7 +308,9 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
 
     def _fit_method(self, state: FillState) -> FittedMethod:
         learners = self.learners(state)
-        return fit_method(learners if state.order is None else with_neighbours(learners, state), state)
+        return fit_method(
+            learners if state.order is None else with_neighbours(learners, state), state
+        )
 
     def _check_size(self, table: Table, backend: Backend, will_fill: bool) -> None:
         """Refuse, from the table's shape alone, what is past a limit or cannot fit in memory."""
@@ -284,7 +329,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
     def _fill(self, table: Table, labels: Table | None, backend: Backend) -> _Done:
         description = self.description_
         check_fill(backend, table.n_rows, len(description.layout.n_levels), self.has_keys)
-        rows, stages = description.rows(table, backend), move(self.stages_, backend.to_device)
+        rows, stages = description.rows(table, backend), self._stages_on(backend)
         values, order = description.encode(rows, labels), description.order(rows)
         fallback = run_stages(stages, description.layout, values, order, backend)
         return _Done(rows, order, values, fallback)

@@ -12,18 +12,20 @@ import pandas as pd
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.roles import Description
-from gpuimpute.imputation.stages.base import Stage
-from gpuimpute.imputation.state import FillState, Layout
 from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.series.readings import Readings
+from gpuimpute.imputation.stages.base import Stage
 from gpuimpute.imputation.stages.neighbours import Neighbours
+from gpuimpute.imputation.state import FillState, Layout
 from gpuimpute.progress import warn_caller
 from gpuimpute.rules.rows import Rows, warn_of
-from gpuimpute.table import Table, TableLike, align, restore
+from gpuimpute.table import TableLike, align
 from gpuimpute.tags import stored
 
 INDICATOR = "missingindicator_"
-UNPLACED = "Rows that lack their group or time, which is left empty, and were filled from their own cells"
+UNPLACED = (
+    "Rows that lack their group or time, which is left empty, and were filled from their own cells"
+)
 _BYTES_A_CELL, _BYTES_A_TREE = 96, 8  # that the stages need for each row of a chunk
 
 

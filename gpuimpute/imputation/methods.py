@@ -21,6 +21,7 @@ from gpuimpute.imputation.stages.neighbours import NeighboursLearner
 from gpuimpute.imputation.state import FillState
 from gpuimpute.progress import logger
 
+NOTABLY_UNLIKE = 0.2  # of a column's gaps: a share of unknown error that users are told of
 _NEARLY_ALL = 0.9  # of a column's gaps: an error that holds only for the others would mislead
 
 
@@ -85,6 +86,9 @@ def error_tables(
         found = (np.nan, np.nan) if j in by_rule else (fitted.errors[j], fitted.baseline_errors[j])
         metric = "share wrong" if column.levels else "rmse"
         rows.append((gap_counts[column.position], method, metric, *map(column.own_units, found)))
-    headings, names = ["n_filled", "method", "metric", "error", "baseline_error"], description.filled_names
+    headings, names = (
+        ["n_filled", "method", "metric", "error", "baseline_error"],
+        description.filled_names,
+    )
     unlike = np.nan if fitted.unlike is None else fitted.unlike[list(description.filled_columns)]
     return pd.DataFrame(rows, names, headings), pd.Series(unlike, names, float, "unlike")

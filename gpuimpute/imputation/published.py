@@ -28,7 +28,9 @@ _EVERY_ROW: dict[str, Any] = {"max_fit_rows": None}
 _OPTIONS = list(RoughImputer().get_params())
 _KEYS = ("group", "time", "look_ahead")  # no part of what was published
 # The label is y, or there is none.
-_FOREST_OPTIONS = [name for name in _OPTIONS if name not in ("target", "supervised", *_KEYS)] + ["forest"]
+_FOREST_OPTIONS = [name for name in _OPTIONS if name not in ("target", "supervised", *_KEYS)] + [
+    "forest"
+]
 
 
 class _Published(RoughImputer):

@@ -11,19 +11,19 @@ import pandas as pd
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.errors import InputError
+from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.state import Layout
 from gpuimpute.inspection.checks import spoilers, warning_of
 from gpuimpute.progress import warn_caller
-from gpuimpute.imputation.series.order import Order
 from gpuimpute.rules.binding import Binding
 from gpuimpute.rules.book import Rules
 from gpuimpute.rules.rows import Rows
 from gpuimpute.rules.written import RulesLike
 from gpuimpute.settings import mention
-from gpuimpute.table.base import LABELS, TIMES
-from gpuimpute.table.keys import KeyColumns
 from gpuimpute.storage import checks
 from gpuimpute.table import Column, Columns, Schema, Table, align, encode, infer_schema
+from gpuimpute.table.base import LABELS, TIMES
+from gpuimpute.table.keys import KeyColumns
 from gpuimpute.tags import stored
 
 _EXCLUSIVE = ("group", "time", "ignore", "target", "columns")
@@ -144,7 +144,7 @@ class Roles:
     def __post_init__(self) -> None:
         if not self.look_ahead and self.time is None:
             raise InputError(
-                f"{mention('look_ahead', False)} needs {mention('time')}, to say which rows are earlier"
+                f"{mention('look_ahead', False)} needs {mention('time')}, to order the rows"
             )
         if (size := np.size(self.target) if hasattr(self.target, "ndim") else 1) > 1:  # type: ignore[arg-type]
             raise InputError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from gpuimpute.table.base import LABELS
 
 _FEWEST_ROWS, _MOST_LEVELS, _MOST_COLUMNS = 12, 12, 300
 _ODDS = 14  # against chance, in logs: a million to one, since many pairs are tried
-_EXPLAINED, _NEARLY_ALL = 0.5, 0.8  # of the column's gaps
+_EXPLAINED, _NEARLY_ALL = 0.5, 0.7  # of the column's gaps
 _TIMES = {"year", "yr", "date", "wave", "month", "time", "day", "period", "season", "visit"}
 
 
@@ -27,26 +28,31 @@ class _Cause:
 
 def absences(columns: list[Sampled]) -> Iterator[Finding]:
     gappy = [c for c in columns if min(c.n_gaps, c.n_observed) >= _FEWEST_ROWS][:_MOST_COLUMNS]
-    causes = [c for c in columns if c.n_distinct > 1 and (c.is_number or c.n_distinct <= _MOST_LEVELS) and c.kind in (*LABELS, "float", "integer") and "`" not in str(c.name)]
-    causes = sorted(causes, key=lambda c: c.n_distinct)[:_MOST_COLUMNS]
+    causes = sorted(filter(_may_decide, columns), key=lambda c: c.n_distinct)[:_MOST_COLUMNS]
     if not (gappy and causes):
         return
     # One product finds the few pairs that deserve a closer look.
     probes = [_probes(cause) for cause in causes]
     owners = np.repeat(np.arange(len(causes)), list(map(len, probes)))
-    present = np.concatenate(probes).astype(np.float32) @ np.array([~c.gaps for c in gappy], np.float32).T
+    present = (
+        np.concatenate(probes).astype(np.float32) @ np.array([~c.gaps for c in gappy], np.float32).T
+    )
     for column, counts in zip(gappy, present.T, strict=True):
         suspects = (causes[k] for k in np.unique(owners[counts == 0]) if causes[k] is not column)
         found = [cause for suspect in suspects if (cause := _cause(column, suspect))]
         if found:
             best = max(found, key=lambda cause: (cause.n_rows, cause.is_answer))
-            sure = best.is_answer and best.n_rows >= _NEARLY_ALL * (column.gaps & ~best.column.gaps).sum() * 0.9
-            yield Finding(
-                column.name,
-                "does not apply" if sure else "missing by design",
-                f"It is missing in all {best.n_rows:,} rows where {best.where}, so it may not apply to them.",
-                {"only_if": best.condition},
-            )
+            n_gaps = (column.gaps & ~best.column.gaps).sum()
+            sure = best.is_answer and best.n_rows >= _NEARLY_ALL * n_gaps
+            message = f"It may not apply where {best.where}: all {best.n_rows:,} such rows lack it."
+            kind = "does not apply" if sure else "missing by design"
+            yield Finding(column.name, kind, message, {"only_if": best.condition})
+
+
+def _may_decide(column: Sampled) -> bool:
+    has_few_labels = column.kind in LABELS and column.n_distinct <= _MOST_LEVELS
+    nameable = "`" not in str(column.name)
+    return nameable and column.n_distinct > 1 and (column.is_number or has_few_labels)
 
 
 def _probes(cause: Sampled) -> np.ndarray:
@@ -70,8 +76,11 @@ def _cause(column: Sampled, cause: Sampled) -> _Cause | None:
         if len(beside) == 1:
             condition = f"{name} == {cause.value(beside[0])!r}"
         else:
-            condition = f"{name} != {labels[0]!r}" if len(labels) == 1 else f"{name} not in {labels!r}"
-        is_answer = len(values) <= 3 or labels == [0] or (len(labels) == 1 and str(labels[0]).lower().startswith(("no", "never")))
+            condition = (
+                f"{name} != {labels[0]!r}" if len(labels) == 1 else f"{name} not in {labels!r}"
+            )
+        says_no = len(labels) == 1 and re.match(r"(?i)0$|no|never", str(labels[0])) is not None
+        is_answer = says_no or len(values) <= (2 if cause.is_number else 3)
     else:
         below, above = cause.values < beside[0], cause.values > beside[-1]
         rows, is_low = (below, True) if below.sum() >= above.sum() else (above, False)
@@ -82,8 +91,13 @@ def _cause(column: Sampled, cause: Sampled) -> _Cause | None:
         if is_answer:
             where, condition = f"{cause.name!r} is 0", f"{name} > 0"
     n_rows, n_gaps = int(rows.sum()), int((column.gaps & known).sum())
+    is_period = _TIMES.intersection(cause.words) or re.search(r"\d\d$", str(cause.name))
     n_rest = known.sum() - n_rows
     surprise = n_rows * np.log(known.sum() / max(n_gaps, 1))
-    if n_rows < max(_FEWEST_ROWS, _EXPLAINED * n_gaps) or surprise < _ODDS or 2 * (n_gaps - n_rows) > n_rest:
+    if (
+        n_rows < max(_FEWEST_ROWS, _EXPLAINED * n_gaps)
+        or surprise < _ODDS
+        or 2 * (n_gaps - n_rows) > n_rest
+    ):
         return None
-    return _Cause(cause, n_rows, where, condition, is_answer and not _TIMES.intersection(cause.words))
+    return _Cause(cause, n_rows, where, condition, is_answer and not is_period)

@@ -21,9 +21,9 @@ from gpuimpute.inspection.series import keys
 from gpuimpute.inspection.values import odd_values
 from gpuimpute.rules.book import Rules
 from gpuimpute.rules.formula import parse
-from gpuimpute.rules.view import as_number
+from gpuimpute.rules.rule import ColumnRule
 from gpuimpute.settings import mention
-from gpuimpute.table import Schema, Table, TableLike, as_table
+from gpuimpute.table import Column, Schema, Table, TableLike, as_table
 
 # The kinds that an ordinary run warns of: those that spoil any fill, and those that spoil the
 # column's own.
@@ -67,12 +67,18 @@ class Inspection:
 
     def to_toml(self) -> str:
         """The rules as a file to edit, each below its evidence. Doubtful ones are commented out."""
-        lines = ["# Drafted by gpuimpute inspect. Keep the rules that are true, and delete the rest."]
+        lines = [
+            "# Drafted by gpuimpute inspect. Keep the rules that are true, and delete the rest."
+        ]
         for name in dict.fromkeys(finding.column for finding in self.found):
             lines += ["", f"[{_toml_key(name)}]"]
             for finding in (each for each in self.found if each.column == name):
-                lines.append(f"# {json.dumps(finding.message, ensure_ascii=False)[1:-1]}".replace("\x7f", ""))
-                lines += ["# " * (finding.kind in DOUBTFUL) + line for line in toml_lines(finding.rule)]
+                lines.append(
+                    f"# {json.dumps(finding.message, ensure_ascii=False)[1:-1]}".replace("\x7f", "")
+                )
+                lines += [
+                    "# " * (finding.kind in DOUBTFUL) + line for line in toml_lines(finding.rule)
+                ]
         return "\n".join(lines) + "\n"
 
     def __repr__(self) -> str:
@@ -137,7 +143,8 @@ def _without_codes(columns: list[Sampled], found: list[Finding]) -> list[Sampled
     codes = {f.column: f.rule["missing"] for f in found if f.kind in _FOR_ALL}
 
     def cleaned(column: Sampled) -> Sampled:
-        odd = [v for v in column.tally[0][[*range(-min(column.n_distinct, 20), min(column.n_distinct, 20))]] if column.value(v) in codes[column.name]]
+        ends = np.concatenate([column.tally[0][:20], column.tally[0][-20:]])
+        odd = [value for value in ends if column.value(value) in codes[column.name]]
         return replace(column, values=np.where(np.isin(column.values, odd), np.nan, column.values))
 
     return [cleaned(column) if column.name in codes else column for column in columns]
@@ -165,23 +172,35 @@ def spoilers(view: Table, schema: Schema, rules: Rules, filled: Collection[int])
     modelled = {column.position: (j, column) for j, column in enumerate(schema.modelled)}
     ruled = {rule.position: rule for rule in rules.columns}
     with np.errstate(all="ignore"):
-        columns = [c for c in take_sample(view, _QUICK_ROWS, _QUICK_CELLS) if c.position in modelled]
+        columns = [
+            c for c in take_sample(view, _QUICK_ROWS, _QUICK_CELLS) if c.position in modelled
+        ]
         found = [f for column in columns for f in odd_values(column) if f.kind in _FOR_ALL]
         gappy = [c for c in columns if c.n_gaps and modelled[c.position][0] in filled]
         found += [f for column in gappy for f in odd_meanings(column) if f.kind in _FOR_FILLED]
         names = {column.name for column in gappy}
         found += [f for f in absences(columns) if f.kind in _FOR_FILLED and f.column in names]
-    places, lines = {column.name: column.position for column in columns}, []
-    for finding in found:
-        column, rule = modelled[places[finding.column]][1], ruled.get(places[finding.column])
-        answered = rule is not None and (rule.equals or rule.is_censored or any(getattr(rule, key) is not None for key in {"type", *finding.rule} & {"missing", "only_if", "format", "type"} if key != "type" or finding.kind in ("identifier", "time as number")))
-        is_category = bool(column.levels) and finding.kind in ("identifier", "time as number", "wild value")
-        if not (answered or is_category):
-            lines.append(describe(finding))
-    return lines
+    places = {column.name: column.position for column in columns}
+    return [
+        describe(finding)
+        for finding in found
+        if not _is_answered(finding, modelled[at := places[finding.column]][1], ruled.get(at))
+    ]
+
+
+def _is_answered(finding: Finding, column: Column, rule: ColumnRule | None) -> bool:
+    """Whether the user has said what the column means, in this respect."""
+    about_type = finding.kind in ("identifier", "time as number")
+    if column.levels and (about_type or finding.kind == "wild value"):
+        return True
+    keys = {*finding.rule, *["type"] * about_type} - {"fill"}
+    return rule is not None and (rule.is_censored or not keys.isdisjoint(rule.written()))
 
 
 def warning_of(lines: Sequence[str]) -> str:
     more = [f"And {len(lines) - _MOST_LINES:,} more."] * (len(lines) > _MOST_LINES)
-    lead = f"These may spoil the fills. No rule was applied: pass the true ones in {mention('rules')}, or draft them with inspect."
+    lead = (
+        "These may spoil the fills. No rule was applied: pass the true ones in "
+        f"{mention('rules')}, which inspect can draft."
+    )
     return "\n".join([lead, *lines[:_MOST_LINES], *more])

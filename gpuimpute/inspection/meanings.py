@@ -28,31 +28,36 @@ def odd_meanings(column: Sampled) -> Iterator[Finding]:
 
 
 def _as_time(column: Sampled) -> Finding | None:
-    values, rule = column.tally[0], None
+    values = column.tally[0]
     if not column.is_whole or len(values) < 8:
         return None
+    start = f"Numbers such as {values[len(values) // 2]:.0f} look like"
     for pattern, scale in (("%Y%m%d", 10**4), ("%Y%m", 10**2)):
         in_range = 1900 * scale < values[0] and values[-1] < 2100 * scale
         if in_range and parse_times(values.tolist(), pattern).notna().all():
-            what, rule = "dates", {"format": pattern}
+            message = f"{start} dates, which a fill need not be."
+            return Finding(column.name, "time as number", message, {"format": pattern})
     # By chance, two in five of the numbers would end in 60 to 99.
     is_clock = values[0] >= 0 and 1000 <= values[-1] <= 2400 and (values % 100 < 60).all()
     if is_clock and len(np.unique(values // 100)) > 5 and len(np.unique(values % 100)) > 10:
-        what, rule = "times of day", {"format": "%H%M"} | ({"keep": [2400]} if values[-1] == 2400 else {})
-    if rule is None:
-        return None
-    message = f"Numbers such as {values[len(values) // 2]:.0f} look like {what}, which a fill need not be."
-    return Finding(column.name, "time as number", message, rule)
+        rule = {"format": "%H%M", **({"keep": [2400]} if values[-1] == 2400 else {})}
+        message = f"{start} times of day, which a fill need not be."
+        return Finding(column.name, "time as number", message, rule)
+    return None
 
 
 def _as_name(column: Sampled) -> Finding | None:
-    values, n = column.tally[0], column.n_observed
-    one_length = values[0] >= _LONG_CODE and len(f"{values[0]:.0f}") == len(f"{values[-1]:.0f}")
-    if column.words and column.words[-1] in _NAMING and (column.is_whole or column.words[-1] != "id"):
+    values, n, words = column.tally[0], column.n_observed, column.words
+    # A code such as a diagnosis may have a point, but then the name says little else.
+    if _NAMING.intersection(words[-1:]) and (
+        column.is_whole or (len(words) < 3 and words[-1] != "id")
+    ):
         why = "its name"
-    elif column.is_whole and one_length and len(values) > 20 and (values % 10 > 0).mean() > 0.7 and values[-1] > 1.5 * 10 ** (len(f"{values[0]:.0f}") - 1) and not 9e8 < values[0] < values[-1] < 2.2e9:
-        why = f"numbers that all have {len(f'{values[0]:.0f}')} digits"
-    elif column.is_whole and len(values) == n > 20 and (np.diff(column.values[~column.gaps]) == 1).mean() > 0.9:
+    elif not column.is_whole or len(values) <= 20:
+        return None
+    elif digits := _fixed_length(values):
+        why = f"numbers that all have {digits} digits"
+    elif not column.n_gaps and len(values) == n and (np.diff(column.values) == 1).mean() > 0.9:
         why = "numbers that count the rows"
     else:
         return None
@@ -61,10 +66,20 @@ def _as_name(column: Sampled) -> Finding | None:
     return Finding(column.name, "identifier", message, rule)
 
 
+def _fixed_length(values: np.ndarray) -> int:
+    """The digits of long numbers that all have as many, and are neither rounded nor Unix times."""
+    digits = len(f"{values[0]:.0f}")
+    is_time = any(
+        9e8 * unit < values[0] and values[-1] < 2.2e9 * unit for unit in (1, 1e3, 1e6, 1e9)
+    )
+    is_even = values[0] >= _LONG_CODE and values[-1] < 10**digits
+    return digits * bool(is_even and (values % 10 > 0).mean() > 0.7 and not is_time)
+
+
 def _as_notes(column: Sampled) -> Iterator[Finding]:
     lengths = [len(str(column.value(code)).split()) for code in column.tally[0][:100]]
     is_free = np.mean(lengths) >= 4 and 4 * column.n_distinct > column.n_observed
     if is_free or _NOTES.intersection(column.words):
         share = column.n_gaps / len(column.values)
-        message = f"It looks like notes, and is empty in {share:.0%} of the rows. A fill would copy another row's."
+        message = f"It looks like notes, and is {share:.0%} empty. A fill would copy another row's."
         yield Finding(column.name, "notes", message, {"fill": False})

@@ -18,8 +18,14 @@ _BY_CHANCE = 0.15  # of the rows would break an order, were the columns unrelate
 def relations(columns: list[Sampled]) -> Iterator[Finding]:
     """No column's rule leads back to itself: a column with a formula is named in no later rule."""
     varied = [c for c in columns if c.n_distinct >= _FEWEST_VALUES and "`" not in str(c.name)]
-    varied = [c for c in varied if (c.is_number or c.kind == "datetime") and np.abs(c.tally[0]).max() < 1e100]
-    varied = sorted(sorted(varied, key=lambda c: c.n_gaps)[:_MOST_COLUMNS], key=lambda c: c.position)
+    varied = [
+        c
+        for c in varied
+        if (c.is_number or c.kind == "datetime") and np.abs(c.tally[0]).max() < 1e100
+    ]
+    varied = sorted(
+        sorted(varied, key=lambda c: c.n_gaps)[:_MOST_COLUMNS], key=lambda c: c.position
+    )
     numbers = [c for c in varied if c.is_number and 2 * c.n_gaps < len(c.values)]
     derived = set()
     for column, formula, n_rows in _formulas(numbers):
@@ -33,7 +39,8 @@ def _formulas(columns: list[Sampled]) -> Iterator[tuple[Sampled, str, int]]:
     if len(columns) < 2:
         return
     values = np.column_stack([column.values for column in columns])
-    values = values[~np.isnan(values).any(axis=1)][:2000]
+    values = values[~np.isnan(values).any(axis=1)]
+    values = values[:: 1 + len(values) // 2000]
     if len(values) < max(_FEWEST_ROWS, 2 * len(columns)):
         return
     free = np.flatnonzero(values.std(axis=0) > 0).tolist()
@@ -49,13 +56,19 @@ def _formulas(columns: list[Sampled]) -> Iterator[tuple[Sampled, str, int]]:
 
 def _is_close(target: np.ndarray, found: np.ndarray) -> bool:
     misses = np.abs(target - found)
-    return bool(misses.max() <= 5 * _CLOSE * target.std() and np.median(misses) <= _CLOSE * np.median(np.abs(target - np.median(target))))
+    return bool(
+        misses.max() <= 5 * _CLOSE * target.std()
+        and np.median(misses) <= _CLOSE * np.median(np.abs(target - np.median(target)))
+    )
 
 
-def _difference(target: np.ndarray, parts: np.ndarray, names: list[str], least: int = -1) -> str | None:
+def _difference(
+    target: np.ndarray, parts: np.ndarray, names: list[str], least: int = -1
+) -> str | None:
     spreads = parts.std(axis=0)
     signs = np.rint(np.linalg.lstsq(parts / spreads, target, rcond=1e-9)[0] / spreads)
-    signs[np.abs(signs) * spreads < _CLOSE * target.std()] = 0
+    if np.abs(target - parts @ signs).max() > 1e-6 * target.std():
+        signs[np.abs(signs) * spreads < _CLOSE * target.std()] = 0  # they only fit the rounding
     if signs.min() < least or signs.max() != 1 or np.abs(signs).sum() < 2:
         return None
     terms = sorted((-signs[k], k) for k in np.flatnonzero(signs))
@@ -83,8 +96,11 @@ def _product(target: np.ndarray, parts: np.ndarray, names: list[str]) -> str | N
     _, a, b, power = min(tries)
     found = parts[:, usable[a]] * parts[:, usable[b]] ** float(power)
     ratio = float(np.median(target / found))
-    constant = next(k for digits in range(1, 18) if abs((k := float(f"{ratio:.{digits}g}")) / ratio - 1) < 2e-4)
-    if not _is_close(target, constant * found) or (not power and constant == 1 and (target != found).any()):
+    rounded = (float(f"{ratio:.{digits}g}") for digits in range(1, 5))
+    constant = next((k for k in rounded if abs(k / ratio - 1) < 2e-4), None)
+    # Two readings of one thing are nearly equal, yet neither is a formula of the other.
+    is_twin = not power and abs(ratio - 1) < 0.05 and (target != found).any()
+    if constant is None or is_twin or not _is_close(target, constant * found):
         return None
     formula = _POWERS.get(power, "{}").format(names[usable[a]], names[usable[b]])
     return formula if constant == 1 else f"{constant:g} * {formula}"
@@ -105,6 +121,10 @@ def _orders(columns: list[Sampled]) -> Iterator[Finding]:
         # A true bound is reached, or nearly. Otherwise the two are merely related.
         is_reached = (high - low).min() <= 0.05 * np.median(high - low)
         if is_reached and chance > max(_BY_CHANCE, nearest.get((second.position, key), [0])[0]):
-            message = f"It is never {'below' if key == 'min' else 'above'} {first.name!r} in {len(a):,} rows, though their ranges overlap."
-            nearest[second.position, key] = chance, Finding(second.name, "order", message, {key: first.in_formula})
+            side = "below" if key == "min" else "above"
+            message = f"It is never {side} {first.name!r} in {len(a):,} rows, though they overlap."
+            nearest[second.position, key] = (
+                chance,
+                Finding(second.name, "order", message, {key: first.in_formula}),
+            )
     yield from (finding for _, finding in nearest.values())

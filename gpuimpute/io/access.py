@@ -99,7 +99,9 @@ def walk(url: str) -> Iterator[str]:
         raise InputError(f"Cannot read {error.filename}: {reason(error)}.")
 
     seen: dict[str, str] = {}
-    for folder, _, names in os.walk(root, onerror=refuse, followlinks=True) if os.path.isdir(root) else ():
+    for folder, _, names in (
+        os.walk(root, onerror=refuse, followlinks=True) if os.path.isdir(root) else ()
+    ):
         if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
             raise InputError(f"{folder} and {first} are one folder, which would be read twice.")
         yield from (f"{folder}/{name}" for name in names)

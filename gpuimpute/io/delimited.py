@@ -29,7 +29,12 @@ class CsvReader(Reader):
     """A CSV file. Opening it reads it through once, to type each column from all its cells."""
 
     def __init__(
-        self, url: str, label: str, options: ReadOptions, expected: Expected, text: str | None = None
+        self,
+        url: str,
+        label: str,
+        options: ReadOptions,
+        expected: Expected,
+        text: str | None = None,
     ) -> None:
         self.label, self.options = label, options
         self.file = CsvFile(url, label, options, text)

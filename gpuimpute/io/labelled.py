@@ -49,7 +49,9 @@ class LabelledReader(Reader):
         try:
             frame, _ = read(io.BytesIO(content))
             keep = {} if kind == "xport" else {"user_missing": True}
-            self.raw, self.meta = read(io.BytesIO(content), disable_datetime_conversion=True, **keep)
+            self.raw, self.meta = read(
+                io.BytesIO(content), disable_datetime_conversion=True, **keep
+            )
         except (library.ReadstatError, library.PyreadstatError, ValueError, OverflowError) as error:
             raise InputError(f"Cannot read {label} as {_NAMES[kind]}: {error}") from error
         self.codes: dict[str, dict[str, Any]] = {}
@@ -68,9 +70,12 @@ class LabelledReader(Reader):
             repeats = Counter(levels)
             pairs = zip(levels, distinct, strict=True)
             self.codes[name] = {
-                level if repeats[level] == 1 else f"{level} ({_shown(code)})": code for level, code in pairs
+                level if repeats[level] == 1 else f"{level} ({_shown(code)})": code
+                for level, code in pairs
             }
-            indices = pa.array(pd.Index(distinct).get_indexer(values), pa.int32(), mask=values.isna().to_numpy())
+            indices = pa.array(
+                pd.Index(distinct).get_indexer(values), pa.int32(), mask=values.isna().to_numpy()
+            )
             return pa.DictionaryArray.from_arrays(indices, list(self.codes[name]))
         column = pa.array(values, from_pandas=True)
         if pa.types.is_floating(column.type) and len(distinct):  # SPSS and SAS have no integers
@@ -94,7 +99,10 @@ class LabelledReader(Reader):
             # Count from an observed cell, so that no epoch need be known.
             first, is_date = before.first_valid_index(), pa.types.is_date(kind)
             unit = "1D" if is_date and self.kind == "dta" else "1ms" if self.kind == "dta" else "1s"
-            steps = [(_moment(fill) - _moment(before[first])) / pd.Timedelta(unit).to_pytimedelta() for fill in fills]
+            steps = [
+                (_moment(fill) - _moment(before[first])) / pd.Timedelta(unit).to_pytimedelta()
+                for fill in fills
+            ]
             fills = pd.Series(steps, fills.index) + raw[first]
         raw[fills.index] = fills.astype(object)
         return raw.infer_objects()
@@ -103,7 +111,7 @@ class LabelledReader(Reader):
 def _moment(time: Any) -> dt.datetime:
     if isinstance(time, dt.time):
         return dt.datetime.combine(dt.date.min, time)
-    return dt.datetime(*time.timetuple()[:6], getattr(time, "microsecond", 0))
+    return time if isinstance(time, dt.datetime) else dt.datetime.combine(time, dt.time())
 
 
 def _shown(code: Any) -> str:
@@ -120,8 +128,14 @@ def _frame(table: pa.Table, kind: str) -> pd.DataFrame:
         else:
             exact = not types.is_integer(field.type) or not (column.abs() >= _EXACT).any()
         if not exact or types.is_duration(field.type) or types.is_nested(field.type):
-            raise InputError(f"{_NAMES[kind]} cannot hold column {field.name!r} exactly. Write Parquet.")
-        if types.is_decimal(field.type) or types.is_boolean(field.type) or types.is_null(field.type):
+            raise InputError(
+                f"{_NAMES[kind]} cannot hold column {field.name!r} exactly. Write Parquet."
+            )
+        if (
+            types.is_decimal(field.type)
+            or types.is_boolean(field.type)
+            or types.is_null(field.type)
+        ):
             frame[field.name] = column.astype(float)
         elif types.is_dictionary(field.type):
             frame[field.name] = column.astype(object).infer_objects()
@@ -142,9 +156,19 @@ def _save(kind: str, table: pa.Table, reader: Reader | None) -> bytes:
             notes |= _own_notes(kind, meta)
         else:
             # Stata labels only whole numbers.
-            codes = {n: own for n, own in reader.codes.items() if all(_shown(c).lstrip("-").isdigit() and not isinstance(c, str) for c in own.values())}
-            frame = frame.assign(**{name: frame[name].map(own).astype(float) for name, own in codes.items()})
-            notes["variable_value_labels"] = {n: {int(c): level for level, c in own.items()} for n, own in codes.items()}
+            codes = {
+                n: own
+                for n, own in reader.codes.items()
+                if all(
+                    _shown(c).lstrip("-").isdigit() and not isinstance(c, str) for c in own.values()
+                )
+            }
+            frame = frame.assign(
+                **{name: frame[name].map(own).astype(float) for name, own in codes.items()}
+            )
+            notes["variable_value_labels"] = {
+                n: {int(c): level for level, c in own.items()} for n, own in codes.items()
+            }
     with tempfile.TemporaryDirectory(prefix="gpuimpute-") as folder:
         try:
             getattr(library, f"write_{kind}")(frame, path := Path(folder, "table"), **notes)
@@ -188,7 +212,9 @@ def _check(kind: str, reader: Reader) -> None:
 
 def _format(kind: str, suffixes: tuple[str, ...], magic: tuple[bytes, ...]) -> Format:
     writer = partial(_write, kind) if kind in ("dta", "sav") else None
-    return Format(_NAMES[kind], suffixes, magic, partial(LabelledReader, kind), writer, partial(_check, kind))
+    return Format(
+        _NAMES[kind], suffixes, magic, partial(LabelledReader, kind), writer, partial(_check, kind)
+    )
 
 
 STATA = _format("dta", (".dta",), (b"<stata_dta>",))

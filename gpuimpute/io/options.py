@@ -19,8 +19,12 @@ class ReadOptions:
     sep: Annotated[
         str | None, Setting("CHAR", "CSV separator, or 'tab'. By default sniffed: , ; tab or |.")
     ] = None
-    decimal: Annotated[str | None, Setting("CHAR", "CSV decimal mark, where it is in doubt.")] = None
-    thousands: Annotated[str | None, Setting("CHAR", "CSV digit-grouping mark, where it is in doubt.")] = None
+    decimal: Annotated[str | None, Setting("CHAR", "CSV decimal mark, where it is in doubt.")] = (
+        None
+    )
+    thousands: Annotated[
+        str | None, Setting("CHAR", "CSV digit-grouping mark, where it is in doubt.")
+    ] = None
     date_format: Annotated[
         str | None, Setting("FORMAT", "How CSV dates read, where that is in doubt, as in %d/%m/%Y.")
     ] = None

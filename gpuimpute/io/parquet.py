@@ -65,7 +65,9 @@ class ParquetReader(Reader):
             for group in map(file.metadata.row_group, range(file.num_row_groups)):
                 for part in map(group.column, range(group.num_columns)):
                     nulls[part.path_in_schema] += getattr(part.statistics, "null_count", 0) or 0
-        fields = [f.with_type(pa.null()) if nulls[f.name] == self.n_rows else f for f in self.stored]
+        fields = [
+            f.with_type(pa.null()) if nulls[f.name] == self.n_rows else f for f in self.stored
+        ]
         return pa.schema(fields, self.stored.metadata)
 
     def as_stored(self, table: pa.Table) -> pa.Table:

@@ -192,7 +192,9 @@ class CsvFile:
             self.names = unique_names([""] * dialect.n_before + cells + [""] * dialect.n_after)
             self.header_tail = self.sep * dialect.n_after
         else:
-            self.names = [f"V{j + 1}" for j in range(max(map(len, csv.reader(head, delimiter=self.sep))))]
+            self.names = [
+                f"V{j + 1}" for j in range(max(map(len, csv.reader(head, delimiter=self.sep))))
+            ]
 
     @contextmanager
     def _open(self) -> Iterator[IO[str]]:

@@ -72,7 +72,10 @@ class Style:
                 and all(isinstance(n, int) and 0 <= n <= MAX_DECIMALS for n in digits)
                 and style.precision in range(MAX_PRECISION + 1)
                 and style.decimal in (".", ",")
-                and isinstance(style.example + style.pattern + style.thousands + style.prefix + style.suffix, str)
+                and isinstance(
+                    style.example + style.pattern + style.thousands + style.prefix + style.suffix,
+                    str,
+                )
                 and (style.kind != "time" or style.pattern or re.match(ISO_TIME, style.example))
             )
         except TypeError:
@@ -200,7 +203,10 @@ def parse_times(cells: pa.Array, pattern: str) -> pa.Array:
     """Read times by strftime codes; null where they do not fit."""
     try:
         times = pd.to_datetime(
-            cells.to_pandas(), format=pattern.replace("%-", "%"), errors="coerce", utc="%z" in pattern
+            cells.to_pandas(),
+            format=pattern.replace("%-", "%"),
+            errors="coerce",
+            utc="%z" in pattern,
         )
     except (ValueError, re.error) as error:
         raise InputError(f"{mention('date_format')} {pattern!r} cannot be used: {error}") from error

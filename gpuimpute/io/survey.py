@@ -104,7 +104,9 @@ class Survey:
         kinds |= {kind: _matches(texts, pattern, word) for kind, pattern in _WORDS.items()}
         kinds |= self._note_times(texts, codes, word, kinds["date"])
         for j in _columns_with(kinds["boolean"], codes):
-            self.examples.setdefault(j, [texts[codes[j, kinds["boolean"][codes[j]].argmax()]].as_py()])
+            self.examples.setdefault(
+                j, [texts[codes[j, kinds["boolean"][codes[j]].argmax()]].as_py()]
+            )
         for kind, fits in kinds.items():
             found = fits[codes] if fits.any() else np.zeros(codes.shape, bool)
             self.counts[kind] += np.count_nonzero(found, axis=1)
@@ -120,7 +122,9 @@ class Survey:
         """Count the gaps by their spelling, and give them the code `len(texts)`."""
         gaps = np.zeros(codes.shape, bool)
         for markers, positions in self._by_markers.items():
-            gaps[positions] = np.asarray(are_markers(texts, markers, self.options))[codes[positions]]
+            gaps[positions] = np.asarray(are_markers(texts, markers, self.options))[
+                codes[positions]
+            ]
         columns, rows = np.nonzero(gaps)
         pairs = columns * len(texts) + codes[gaps]
         pairs, firsts, counts = np.unique(pairs, return_index=True, return_counts=True)
@@ -135,12 +139,13 @@ class Survey:
     def _note_misfits(
         self, kind: str, misfits: np.ndarray, block: Block, texts: pa.Array, codes: np.ndarray
     ) -> None:
-        known, columns = self.misfits[kind], misfits.any(axis=1)
-        columns[list(known)] = False
-        columns = np.flatnonzero(columns)
+        known = self.misfits[kind]
+        columns = np.setdiff1d(np.flatnonzero(misfits.any(axis=1)), list(known))
         rows = misfits.argmax(axis=1)[columns]
         found = texts.take(codes[columns, rows]).to_pylist()
-        places = zip((self.n_rows + rows + 1).tolist(), block.lines[rows].tolist(), found, strict=True)
+        places = zip(
+            (self.n_rows + rows + 1).tolist(), block.lines[rows].tolist(), found, strict=True
+        )
         known.update(zip(columns.tolist(), (Cell(*place) for place in places), strict=True))
 
     def _note_numbers(self, texts: pa.Array, codes: np.ndarray) -> dict[str, np.ndarray]:
@@ -149,16 +154,18 @@ class Survey:
         parts = pc.extract_regex(texts.filter(dressed), _DRESSED)
         field = dict(zip(parts.type.names, parts.flatten(), strict=True))
         signs = pc.binary_join_element_wise(field["open"], field["sign"], field["close"], "")
-        digits = pc.if_else(pc.match_substring_regex(signs, r"^([^()]?|\(\))$"), field["digits"], "")
+        digits = pc.if_else(
+            pc.match_substring_regex(signs, r"^([^()]?|\(\))$"), field["digits"], ""
+        )
         digits = pc.replace_with_mask(pc.ascii_ltrim(texts, "+-"), dressed, digits)
         digits = pc.if_else(plain | dressed, digits, "")
 
-        scientific, exponents = _contain(digits, "e") | _contain(digits, "E"), 0
-        mantissas = digits
+        scientific = _contain(digits, "e") | _contain(digits, "E")
+        mantissas, exponents = digits, np.zeros(len(texts), np.int64)
         if scientific.any():
             halves = pc.split_pattern(pc.ascii_lower(digits), "e")
             powers = pc.ascii_ltrim(pc.list_element(halves.filter(scientific), 1), "+")
-            mantissas, exponents = pc.list_element(halves, 0), np.zeros(len(texts), np.int64)
+            mantissas = pc.list_element(halves, 0)
             exponents[scientific] = powers.cast(pa.int64())
         heads = pc.ascii_rtrim(mantissas, "0123456789")
         last = {mark: np.asarray(pc.ends_with(heads, mark)) for mark in ".,"}
@@ -175,12 +182,16 @@ class Survey:
                 rf"|[{mark}]\d+)([eE][-+]?\d+)?$"
             )
             surely = plain & ~last[other]
-            kinds[mark] = surely | _matches(digits, pattern, dressed | (plain & ~surely & (typed == 3)))
+            kinds[mark] = surely | _matches(
+                digits, pattern, dressed | (plain & ~surely & (typed == 3))
+            )
             kinds["number"] |= kinds[mark]
             most = np.where(last[other], 0, used).astype(np.int32)[codes].max(axis=1)
             fewest = np.where(kinds[mark] & ~scientific, typed * last[mark], MAX_DECIMALS)
             self.decimals[mark] = np.maximum(self.decimals[mark], most).clip(max=MAX_DECIMALS)
-            self.padding[mark] = np.minimum(self.padding[mark], fewest.astype(np.int32)[codes].min(axis=1))
+            self.padding[mark] = np.minimum(
+                self.padding[mark], fewest.astype(np.int32)[codes].min(axis=1)
+            )
         self.whole_digits = np.maximum(self.whole_digits, whole.astype(np.int32)[codes].max(axis=1))
         self._note_dress(field, dressed, dressed & kinds["number"], codes)
 
@@ -190,12 +201,18 @@ class Survey:
             "dressed": dressed & kinds["number"],
             "scientific": scientific,
             "zero padded": lead & ~marked & ~scientific,
-            "too long": _those(texts, long & ~marked & (whole > 18), lambda t: not -(2**63) <= int(t) < 2**63),
+            "too long": _those(
+                texts, long & ~marked & (whole > 18), lambda t: not -(2**63) <= int(t) < 2**63
+            ),
             "inexact": _inexact(digits, long, whole),
         }
 
     def _note_dress(
-        self, field: dict[str, pa.Array], dressed: np.ndarray, numbers: np.ndarray, codes: np.ndarray
+        self,
+        field: dict[str, pa.Array],
+        dressed: np.ndarray,
+        numbers: np.ndarray,
+        codes: np.ndarray,
     ) -> None:
         """Note what surrounds each column's numbers, with the longest digits that it does."""
         places = np.cumsum(dressed) - 1
@@ -252,7 +269,9 @@ def are_markers(texts: pa.Array, markers: Sequence[str], options: ReadOptions) -
 
 def _guess_patterns(text: str) -> list[str]:
     """The ways to read a date, by pandas' guesser. It takes no year of two digits."""
-    text, n_short = re.subn(r"^(\d\d?(?:[/.]\d\d?[/.]|[-/ ]?[A-Za-z]+[-/ ]?))(\d\d)\b", r"\g<1>20\2", text)
+    text, n_short = re.subn(
+        r"^(\d\d?(?:[/.]\d\d?[/.]|[-/ ]?[A-Za-z]+[-/ ]?))(\d\d)\b", r"\g<1>20\2", text
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         guesses = [guess_datetime_format(text, dayfirst=first) for first in (True, False)]

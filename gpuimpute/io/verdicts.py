@@ -79,7 +79,9 @@ class Verdicts:
         if self._fits("time") or self._fits("zoned"):
             return Style("time", example=self.survey.longest_time[self.j])
         declared = self.name in self._categorical
-        if self._fits("number") and not (declared and counts["dressed"] and not self.options.decimal):
+        if self._fits("number") and not (
+            declared and counts["dressed"] and not self.options.decimal
+        ):
             try:
                 style = self._numeric()
             except InputError:
@@ -87,7 +89,11 @@ class Verdicts:
                     raise
                 return _TEXT
             is_code = counts["zero padded"] or counts["too long"]
-            return _TEXT if is_code and not (counts[f"fraction {style.decimal}"] or counts["scientific"]) else style
+            return (
+                _TEXT
+                if is_code and not (counts[f"fraction {style.decimal}"] or counts["scientific"])
+                else style
+            )
         if not declared and (pattern := self._pattern()):
             return self._dated(pattern)
         if self.used and not declared:
@@ -113,17 +119,21 @@ class Verdicts:
         found = self._numeric(fitted)
         units = [(style.prefix + style.suffix).strip() for style in (fitted, found)]
         if all(units) and units[0] != units[1]:
-            raise InputError(f"Column {self.name!r} was fitted in {units[0]}, but is in {units[1]}.")
+            raise InputError(
+                f"Column {self.name!r} was fitted in {units[0]}, but is in {units[1]}."
+            )
         kind = "integer" if fitted.kind == found.kind == "integer" else "number"
         if found.precision:
             return replace(found, kind="number")
         thousands = found.thousands or fitted.thousands.replace(found.decimal, "")
-        return replace(found, kind=kind, decimals=fitted.decimals, padding=fitted.padding, thousands=thousands)
+        return replace(
+            found, kind=kind, decimals=fitted.decimals, padding=fitted.padding, thousands=thousands
+        )
 
     def _conform_time(self, fitted: Style) -> Style:
-        for pattern in filter(None, (self.options.date_format, fitted.pattern)):
-            if self._fits(pattern):
-                return Style("time", pattern=pattern)
+        for known in filter(None, (self.options.date_format, fitted.pattern)):
+            if self._fits(known):
+                return Style("time", pattern=known)
         if self._fits("time") or self._fits("zoned"):
             found = Style("time", example=self.survey.longest_time[self.j])
             same = not fitted.pattern and found.type in (fitted.type, pa.date32())
@@ -134,16 +144,22 @@ class Verdicts:
 
     def _boolean(self) -> Style:
         first = self.survey.examples[self.j][0]
-        return Style("boolean", example="TRUE" if first.isupper() else "true" if first.islower() else "True")
+        return Style(
+            "boolean", example="TRUE" if first.isupper() else "true" if first.islower() else "True"
+        )
 
     def _numeric(self, fitted: Style | None = None) -> Style:
         survey, counts, j = self.survey, self.counts, self.j
         dress = survey.dress.get(j, {})
         units = sorted(unit for unit in dress if any(unit))
-        if len({"".join(unit).strip() for unit in units}) > 1 or 0 < counts["unit"] < counts["observed"]:
+        if (
+            len({"".join(unit).strip() for unit in units}) > 1
+            or 0 < counts["unit"] < counts["observed"]
+        ):
             raise InputError(
                 f"The numbers in column {self.name!r} are not all in one unit, such as "
-                f"{''.join(units[0]).strip()}. Correct them, or pass {mention('categorical', self.name)}."
+                f"{''.join(units[0]).strip()}. Correct them, or pass "
+                f"{mention('categorical', self.name)}."
             )
         mark = self._decimal_mark(fitted, "".join(units[0]).strip() if units else "")
         groups = re.findall(rf"[^\d{mark}eE+-]", "".join(dress.values()))
@@ -178,7 +194,9 @@ class Verdicts:
             return self._marks[0]
         if not counts[f"fraction {seen}"] or (fitted is not None and fitted.decimals is not None):
             return fitted.decimal if fitted else "."
-        if unit in ("$", "£", "¥", "₹") or (self.sep == "," and counts["fraction ,"] < counts["observed"]):
+        if unit in ("$", "£", "¥", "₹") or (
+            self.sep == "," and counts["fraction ,"] < counts["observed"]
+        ):
             return "."
         doubt = (
             f"In column {self.name!r}, a number such as 1{seen}020 may be about one or about a "
@@ -195,7 +213,9 @@ class Verdicts:
         """The one way in which all the column's dates read, if there is one."""
         fitting = [pattern for pattern in self.survey.patterns if self._fits(pattern)]
         if len({pattern[:2] for pattern in fitting}) > 1:
-            fitting = [pattern for pattern in fitting if {pattern[:2]} == self._orders & {"%d", "%m"}]
+            fitting = [
+                pattern for pattern in fitting if {pattern[:2]} == self._orders & {"%d", "%m"}
+            ]
         return fitting[0] if fitting else None
 
     def _dated(self, pattern: str) -> Style:
@@ -203,7 +223,10 @@ class Verdicts:
         examples = self.survey.examples.get(self.j, [])
         times = parse_times(pa.array(examples, pa.string()), pattern).to_pylist()
         pairs = [(time, text) for time, text in zip(times, examples, strict=True) if time]
-        choices = [(part, f"%-{part[1]}") if k % 2 else (part,) for k, part in enumerate(re.split("(%[dmHI])", pattern))]
+        choices = [
+            (part, f"%-{part[1]}") if k % 2 else (part,)
+            for k, part in enumerate(re.split("(%[dmHI])", pattern))
+        ]
         spellings = map("".join, product(*choices))
         best = max(spellings, key=lambda way: sum(spell_time(t, way) == text for t, text in pairs))
         return Style("time", pattern=best)
@@ -226,19 +249,26 @@ class Verdicts:
             word = self.survey.misfits["number"][self.j]
             advice = f"mixes numbers with words, such as {word.text!r} in row {word.row}"
         elif counts["quantity"] >= mostly and n_words > MANY_VALUES:
-            advice = f"seems to hold numbers with units, such as {self.survey.misfits['number'][self.j].text!r}"
+            word = self.survey.misfits["number"][self.j]
+            advice = f"seems to hold numbers with units, such as {word.text!r}"
         elif counts[time] == n:
             ways = [mention("date_format", way) for way in self.survey.patterns if self._fits(way)]
-            advice = f"holds dates that may have the day or the month first (pass {' or '.join(ways)})"
+            advice = (
+                f"holds dates that may have the day or the month first (pass {' or '.join(ways)})"
+            )
         elif 2 * counts["date"] >= n:
-            advice = f"seems to hold dates, but not all in one known form (see {mention('date_format')})"
+            advice = (
+                f"seems to hold dates, but not all in one known form (see {mention('date_format')})"
+            )
         else:
             return
         warn_caller(f"Column {self.name!r} {advice}, so it is read as text.")
 
     def _stray(self, kind: str, fitted: bool = False) -> InputError:
         cell = self.survey.misfits[kind].get(self.j) or self.survey.misfits["time"][self.j]
-        holds = "true or false" if kind == "boolean" else "numbers" if kind in ".,number" else "dates"
+        holds = (
+            "true or false" if kind == "boolean" else "numbers" if kind in ".,number" else "dates"
+        )
         markers = [*filter(None, self.survey.markers[self.j]), cell.text[:40]]
         cure = f"Correct it, or make it a gap with {mention('na', markers)}"
         if self.options.listed(self.name) is not self.options.na:
@@ -273,7 +303,8 @@ class Verdicts:
         if kept:
             warn_caller(
                 f"NA is kept as a value in {', '.join(kept[:8])}{', ...' * (len(kept) > 8)}, where "
-                f"it is in quotes or among two-letter codes. If it is a gap, pass {mention('na', 'NA')}."
+                f"it is in quotes or among two-letter codes. If it is a gap, pass "
+                f"{mention('na', 'NA')}."
             )
         met = pa.array(list(self.markers), pa.string())
         for marker in options.na or ():

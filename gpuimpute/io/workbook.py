@@ -59,13 +59,20 @@ class WorkbookReader(CsvReader):
                 warnings.simplefilter("always", UserWarning)
                 return openpyxl.load_workbook(io.BytesIO(self.content), **how)
         except (KeyError, ValueError, SyntaxError, OSError, zipfile.BadZipFile) as error:
-            raise InputError(f"{self.label} is not an Excel workbook, or is damaged: {error}") from error
+            raise InputError(
+                f"{self.label} is not an Excel workbook, or is damaged: {error}"
+            ) from error
 
     def _as_csv(self, columns: slice, decimal: str) -> str:
         """Also note each row's first line, since a cell may hold several."""
         part = [row[columns] for row in self.rows]
         width = max(map(len, part), default=0)
-        timed = {j for row in part for j, c in enumerate(row) if isinstance(c, dt.datetime) and c.time() != dt.time()}
+        timed = {
+            j
+            for row in part
+            for j, c in enumerate(row)
+            if isinstance(c, dt.datetime) and c.time() != dt.time()
+        }
         text = io.StringIO(newline="")
         writer, heights = csv.writer(text, lineterminator="\r\n"), []
         for row in part:
@@ -124,7 +131,11 @@ def _spell(cell: Any, with_clock: bool, decimal: str) -> str:
 def _put(cell: Any, value: Any) -> Any:
     """Set a cell so that text stays text, and nothing is rounded."""
     is_long = isinstance(value, int | Decimal) and Decimal(f"{value:.{_DIGITS}g}") != value
-    if is_long or getattr(value, "tzinfo", None) or (isinstance(value, dt.date) and value.year < 1900):
+    if (
+        is_long
+        or getattr(value, "tzinfo", None)
+        or (isinstance(value, dt.date) and value.year < 1900)
+    ):
         value = str(value)
     if isinstance(value, str) and len(value) > MAX_TEXT:
         raise InputError(f"A cell has {len(value):,} characters, and Excel holds {MAX_TEXT:,}.")
@@ -169,7 +180,9 @@ def _appender(sheet: Any, paint: Any) -> Write:
             _put(sheet.cell(1, j + 1), name)
             for row, value in enumerate(table[j].to_pylist(), n_written + 2):
                 _put(sheet.cell(row, j + 1), value)
-            for row in _filled_rows(chunk, table, j) if paint and j < len(chunk.table.schema) else ():
+            for row in (
+                _filled_rows(chunk, table, j) if paint and j < len(chunk.table.schema) else ()
+            ):
                 sheet.cell(n_written + 2 + int(row), j + 1).fill = paint
         n_written += len(table)
 
@@ -204,7 +217,12 @@ class _Patcher:
                     self._fill(self.sheet.cell(places[row] + 1, at), value, j)
                 continue
             if reader.file.header:
-                _put(self.sheet.cell(int(np.searchsorted(reader._lines, reader.file.header_line)) + 1, at), name)
+                _put(
+                    self.sheet.cell(
+                        int(np.searchsorted(reader._lines, reader.file.header_line)) + 1, at
+                    ),
+                    name,
+                )
             for row, flag in zip(places, table[j].to_pylist(), strict=True):
                 self.sheet.cell(row + 1, at, int(flag))
 
@@ -213,13 +231,17 @@ class _Patcher:
         if j in self.originals:
             return [self.originals[j].get(label, label) for label in fills.to_pylist()]
         style, texts = reader.styles[j], reader.styles[j].format(fills.combine_chunks())
-        if j in self.models and isinstance(reader.rows[self.models[j]][reader.first_column + j], str):
+        if j in self.models and isinstance(
+            reader.rows[self.models[j]][reader.first_column + j], str
+        ):
             return list(texts.to_pylist())
         return list(style.parse(texts).to_pylist())  # rounded like the column
 
     def _fill(self, cell: Any, value: Any, j: int) -> None:
         if type(cell).__name__ == "MergedCell":
-            merged = next(each for each in self.sheet.merged_cells.ranges if cell.coordinate in each)
+            merged = next(
+                each for each in self.sheet.merged_cells.ranges if cell.coordinate in each
+            )
             raise InputError(f"{self.reader.label}: the cells {merged} are merged. Unmerge them.")
         if cell.number_format == "General" and j in self.models:
             cell.number_format = self.sheet.cell(self.models[j] + 1, cell.column).number_format

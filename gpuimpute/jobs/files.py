@@ -24,10 +24,10 @@ from gpuimpute.jobs.streaming import (
     Destination,
     GapsRemainError,
     count_novelties,
-    model_counts,
     fill_file,
     filler_from,
     filler_of,
+    model_counts,
     read_sample,
 )
 from gpuimpute.rules.files import reads_as_text
@@ -74,7 +74,9 @@ def fit_input(
 
 def read_whole(reader: Reader, imputer: Any) -> pa.Table:
     if imputer.has_keys:
-        way_out = "A row's neighbours may be anywhere in the input, so split it by group or by period"
+        way_out = (
+            "A row's neighbours may be anywhere in the input, so split it by group or by period"
+        )
         check_room(reader, reader.n_rows, COPIES_WITH_NEIGHBOURS, way_out)
     else:
         check_room(reader, reader.n_rows, COPIES_TO_FIT, f"Lower {mention('max_fit_rows')}")
@@ -128,7 +130,7 @@ def write_table(
 
 
 def write_stacked(draws: Any, reader: Reader, target: Destination | FolderJob) -> FillCounts:
-    """Write what `Draws.to_long` holds, in the input's own types. Returns the last table's counts."""
+    """Write what `Draws.to_long` holds, in the input's types. Returns the last table's counts."""
     if not isinstance(target, Destination):
         raise InputError(f"{mention('stacked')} writes one file. Name it, as in long.parquet.")
     index, before = draws.stack_index(), draws.original
@@ -137,7 +139,9 @@ def write_stacked(draws: Any, reader: Reader, target: Destination | FolderJob) -
     counts.inapplicable.update({name: len(rows) for name, rows in draws.inapplicable[-1].items()})
     if unfilled := sorted(set(counts.left) & set(target.strict)):
         raise GapsRemainError(unfilled, target.url)
-    blank = [pc.if_else(gaps[:, j], None, c) if target.codes else c for j, c in enumerate(before.columns)]
+    blank = [
+        pc.if_else(gaps[:, j], None, c) if target.codes else c for j, c in enumerate(before.columns)
+    ]
     long = pa.concat_tables([pa.table(blank, before.schema), *draws], promote_options="permissive")
     for name, values in reversed(index.items()):
         long = long.add_column(0, name, pa.array(values))

@@ -171,7 +171,11 @@ def fill_file(
     counts, mask = FillCounts(n_files=1), output.mask
     with ExitStack() as stack:
         # The output is finished last, so that its presence vouches for the mask.
-        write = stack.enter_context(open_writer(output.url, reader, footer=lambda: footer(counts), highlight=output.highlight))
+        write = stack.enter_context(
+            open_writer(
+                output.url, reader, footer=lambda: footer(counts), highlight=output.highlight
+            )
+        )
         write_mask = mask and stack.enter_context(open_writer(mask, reader, as_typed=False))
         for chunk, filled, counted in filler(reader.chunks(output.n_bytes), first_row):
             table = chunk.table

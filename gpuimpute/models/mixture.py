@@ -87,7 +87,11 @@ def _error(host: CpuBackend, estimate: _Estimate, scores: np.ndarray) -> float:
 
 
 def fit_mixture(
-    host: CpuBackend, scores: np.ndarray, is_category: np.ndarray, rng: np.random.Generator, fineness: int = 1
+    host: CpuBackend,
+    scores: np.ndarray,
+    is_category: np.ndarray,
+    rng: np.random.Generator,
+    fineness: int = 1,
 ) -> Mixture:
     """Fit (n, d) standardised `scores`, whose rows are in random order and whose gaps are NaN.
 

@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 from sklearn.metrics import r2_score
+from sklearn.utils.validation import check_is_fitted
 
 from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.backend.types import Batch, Forest
 from gpuimpute.errors import GpuImputeWarning, InputError, MemoryLimitError
 from gpuimpute.models.base import Classifier, Regressor, TrainingSet
+from gpuimpute.models.importances import impurity_decreases
 from gpuimpute.models.trees import TreeModel, answers
 from gpuimpute.parameters import check_choice, check_count
 from gpuimpute.tags import stored
+
+_MOST_DESCENTS = 2**22
 
 
 class _RandomForest(TreeModel):
@@ -50,7 +54,34 @@ class _RandomForest(TreeModel):
                 )
         return super()._grow(data, batch, unit)
 
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        check_is_fitted(self)
+        n_classes, forest = len(self.target_.levels), self.trees_
+        weights = forest.leaf_weights if n_classes else getattr(self, "leaf_weights_", None)
+        if weights is None:
+            raise AttributeError("feature_importances_ needs a regressor fitted by this release")
+        modelled, entropy = self.schema_.modelled, getattr(self, "criterion", "") == "entropy"
+        found = np.zeros(self.n_features_in_)
+        shares = impurity_decreases(forest, weights, len(modelled), n_classes, entropy)
+        found[[column.position for column in modelled]] = shares
+        return found
+
+    def _weigh_leaves(self, data: TrainingSet, batch: Batch, forest: Forest) -> None:
+        """Leaves of means do not keep their weight, so some of the rows are sent down again."""
+        backend, xp = data.backend, data.backend.xp
+        step = -(-len(data.inputs) * forest.n_trees // _MOST_DESCENTS)
+        slots = (
+            backend.apply(forest, backend.to_device(data.inputs[::step]))
+            + forest.offsets[:-1, None]
+        )
+        weights = xp.tile(batch.weights[0, ::step].astype(np.float64), forest.n_trees)
+        found = xp.bincount(slots.ravel(), weights, len(forest.nodes))
+        self.leaf_weights_ = backend.to_host(found).astype(np.float32)
+
     def _after_fit(self, data: TrainingSet, batch: Batch, forest: Forest) -> None:
+        if data.labels.classes is None:
+            self._weigh_leaves(data, batch, forest)
         if not self.oob_score:
             return
         rows = np.arange(len(data.inputs))
@@ -111,6 +142,9 @@ class RandomForestClassifier(Classifier, _RandomForest):
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
+    feature_importances_ : ndarray of shape (n_features_in_,)
+        Each column's share of the impurity that the splits remove. It favours columns with many
+        values, even those of noise.
     oob_score_ : float
     oob_decision_function_ : ndarray of shape (n, n_classes)
         With `oob_score`. NaN for a row that every tree drew.
@@ -170,6 +204,9 @@ class RandomForestRegressor(Regressor, _RandomForest):
 
     Attributes
     ----------
+    feature_importances_ : ndarray of shape (n_features_in_,)
+        Each column's share of the impurity that the splits remove. It favours columns with many
+        values, even those of noise.
     oob_score_ : float
     oob_prediction_ : ndarray of shape (n,)
         With `oob_score`: R2, and the predictions. NaN for a row that every tree drew.

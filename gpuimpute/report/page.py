@@ -18,15 +18,18 @@ from matplotlib.figure import Figure
 from gpuimpute._version import __version__
 from gpuimpute.backend import get_backend
 from gpuimpute.evaluation.results import AccuracyEstimate, ModelSelection, format_score
+from gpuimpute.imputation.methods import NOTABLY_UNLIKE
 from gpuimpute.io import access
 from gpuimpute.proximity.tools import proximity_map
 from gpuimpute.report import scores, tables
 from gpuimpute.report.canvas import percent, visible
+from gpuimpute.report.series import draw_series
 from gpuimpute.table import Table, align, as_table, encode
 
 _MAP_ROWS, _MAP_TREES = 3000, 200
 _MOST_NAMED = 6
 _GOOD, _USEFUL, _WEAK, _UNKNOWN = "good", "useful", "weak", "not measured"
+_UNLIKE = "lie in rows unlike any that have a value"
 _REASONS = {
     "empty": "no values",
     "identifier": "identifier or free text",
@@ -35,7 +38,7 @@ _REASONS = {
 
 
 @dataclass(frozen=True)
-class _Section:
+class Section:
     title: str
     text: str
     figure: Figure | None = None
@@ -53,28 +56,33 @@ def impute_report(
     errors = scores.fitted(imputer, "errors_")
     table, completed = as_table(original), as_table(filled)
     completed = completed.select(range(min(table.n_columns, completed.n_columns)))
-    distributions = tables.draw_distributions(table, [completed], imputer.schema_)
+    description, schema = imputer.description_, imputer.schema_
+    spoilers = description.spoilers(table.select(align(table, schema)))
+    table, completed = (description.rules.view(each, schema) for each in (table, completed))
+    distributions = tables.draw_distributions(table, [completed], schema)
     rows = _describe_columns(table, completed, imputer)
-    sections = []
+    verdict = _verdict(table, completed, rows)
+    sections = findings_section(spoilers, verdict)
     if rows:
         sections += [
-            _Section(
+            Section(
                 "Columns with gaps",
-                "Some observed cells were hidden and filled. The error is their root mean squared "
-                "error in the column's units (seconds for times), or the share filled wrongly. The "
-                f"rough fix is the median or mode. A good fill has at most {percent(scores.GOOD)} "
+                "Some observed cells were hidden in the way that the table lacks its own, and "
+                "filled. The error is their root mean squared error in the column's units, or the "
+                "share filled wrongly. The rough fix is the median or mode. "
+                f"A good fill has at most {percent(scores.GOOD)} "
                 f"of its error, and a useful one at most {percent(scores.USEFUL)}.",
                 scores.plot_errors(imputer) if errors["error"].notna().any() else None,
                 rows,
                 ("gaps", "share", "error", "rough fix"),
             ),
-            _Section(
+            Section(
                 "Where the gaps are",
                 "Darker means more gaps. Bands, or columns that are missing together, suggest a "
-                "common cause; the errors above may then be too low.",
+                "common cause. Ask what it is, and whether those cells should be filled at all.",
                 tables.plot_gaps(table),
             ),
-            _Section(
+            Section(
                 "Observed and filled values",
                 "Best single fills vary less than real values. A shift is expected when the rows "
                 "with gaps differ from the others; ask whether it is plausible. The outer bars "
@@ -82,19 +90,33 @@ def impute_report(
                 distributions,
             ),
         ]
+        if description.keys is not None and description.keys.time is not None:
+            text = "Stretches with many fills. They should join the readings beside them."
+            figure = draw_series(table, completed, schema, description.keys)
+            sections.insert(-2, Section("Fills in time", text, figure))
     if imputer.history_["relative_error"].count() > 1:
         text = "Squared error and wrong levels on the hidden cells, relative to the rough fix's."
-        sections.append(_Section("Error by pass", text, scores.plot_passes(imputer)))
+        sections.append(Section("Error by pass", text, scores.plot_passes(imputer)))
     if imputer.schema_.modelled and table.n_rows > 2:
         sections.append(_map(table, completed, imputer))
     footer = (
         f"{type(imputer).__name__}, forest {imputer.forest_}, seed {imputer.seed_}, "
         f"on {imputer.device_}."
     )
-    verdict = _verdict(table, completed, rows)
     if sampled_from is not None and sampled_from > table.n_rows:
         verdict.append(f"This page describes a sample of the table's {sampled_from:,} rows.")
-    _write(path, "Imputation report", verdict, sections, footer)
+    write_page(path, "Imputation report", verdict, sections, footer)
+
+
+def findings_section(spoilers: list[str], verdict: list[str]) -> list[Section]:
+    """What may spoil the fills comes first, in the sections and in the `verdict`."""
+    if not spoilers:
+        return []
+    verdict.insert(0, f"Check {count(len(spoilers), 'finding')} below before you use these fills.")
+    text = "No rule was applied for these. If one is true, pass its rule and fill the table again."
+    return [
+        Section("What may spoil the fills", text, None, [{"finding": visible(s)} for s in spoilers])
+    ]
 
 
 def _describe_columns(table: Table, completed: Table, imputer: Any) -> list[dict[str, str]]:
@@ -102,20 +124,30 @@ def _describe_columns(table: Table, completed: Table, imputer: Any) -> list[dict
     schema, errors = imputer.schema_, imputer.errors_
     places, counts = align(table, schema), table.gap_counts()
     positions = [schema.modelled[j].position for j in imputer.description_.filled_columns]
-    scored = zip(errors.itertuples(), scores.error_ratios(errors), strict=True)
+    scored = zip(errors.itertuples(), scores.error_ratios(errors), imputer.unlike_, strict=True)
+    left, rules = completed.gap_counts(), imputer.description_.rules.columns
+    conditional = {rule.position for rule in rules if rule.only_if}
     by_position, rows = dict(zip(positions, scored, strict=True)), []
     for column in sorted(schema.columns, key=lambda column: -counts[places[column.position]]):
-        if not (count := counts[places[column.position]]):
+        if not (n_gaps := counts[places[column.position]]):
             break
-        row = {"column": visible(column.name), "gaps": f"{count:,}"}
-        row |= {"share": percent(count / table.n_rows), "error": "", "rough fix": ""}
+        row = {"column": visible(column.name), "gaps": f"{n_gaps:,}"}
+        row |= {"share": percent(n_gaps / table.n_rows), "error": "", "rough fix": ""}
         if column.position in by_position:
-            found, ratio = by_position[column.position]
-            row["error"] = scores.format_error(found.error, found.metric)
-            row["rough fix"] = scores.format_error(found.baseline_error, found.metric)
-            row |= {"fill": _grade(ratio, found.error), "method": found.method}
+            found, ratio, unlike = by_position[column.position]
+            row["error"] = scores.format_error(found.error, found.metric, column.unit)
+            row["rough fix"] = scores.format_error(found.baseline_error, found.metric, column.unit)
+            row |= {"fill": _grade(ratio, found.error), "method": found.method, "note": ""}
+            if unlike >= NOTABLY_UNLIKE:
+                row["note"] = f"{unlike:.0%} of the gaps {_UNLIKE}"
+            elif column.position in conditional and (n_left := left[places[column.position]]):
+                row["note"] = f"{n_left:,} left empty by its rule"
         else:
-            row |= {"fill": "not filled", "method": _REASONS.get(column.reason, "not chosen")}
+            row |= {
+                "fill": "not filled",
+                "method": _REASONS.get(column.reason, "not chosen"),
+                "note": "",
+            }
         rows.append(row)
     return rows
 
@@ -130,7 +162,7 @@ def _grade(ratio: float, error: float) -> str:
 
 def _verdict(table: Table, completed: Table, rows: list[dict[str, str]]) -> list[str]:
     n_gaps, n_left = int(table.gap_counts().sum()), int(completed.gap_counts().sum())
-    shape = f"{_count(table.n_rows, 'row')} and {_count(table.n_columns, 'column')}"
+    shape = f"{count(table.n_rows, 'row')} and {count(table.n_columns, 'column')}"
     if not n_gaps:
         return [f"The {shape} have no gaps, so nothing was filled."]
 
@@ -146,7 +178,7 @@ def _verdict(table: Table, completed: Table, rows: list[dict[str, str]]) -> list
         lead = f"The fills clearly beat the median or mode in {n_better:,} of {n_scored:,} columns."
     else:
         lead = "The fills are no better than the median or mode."
-    sentences = [lead, f"Filled {n_gaps - n_left:,} of {_count(n_gaps, 'gap')} in {shape}."]
+    sentences = [lead, f"Filled {n_gaps - n_left:,} of {count(n_gaps, 'gap')} in {shape}."]
     for grade, text in (
         (_WEAK, "Treat as placeholders, being little or no better than the median or mode"),
         (_UNKNOWN, "Filled, but with no measure of error"),
@@ -155,30 +187,20 @@ def _verdict(table: Table, completed: Table, rows: list[dict[str, str]]) -> list
         if names := graded(grade):
             more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
             sentences.append(f"{text}: {', '.join(names[:_MOST_NAMED])}{more}.")
+    if names := [row["column"] for row in rows if row["note"].endswith(_UNLIKE)]:
+        sentences.append(
+            f"Many gaps {_UNLIKE}, and their error is not known: {', '.join(names[:_MOST_NAMED])}."
+        )
     if n_scored:
-        sentences.append(_caveat(table.gaps()))
+        sentences.append("If a value is missing because of what it is, the errors are too low.")
     return [sentence for sentence in sentences if sentence]
 
 
-def _caveat(gaps: np.ndarray) -> str:
-    """Hidden cells lie scattered, so their error is too low for gaps that come in groups."""
-    by_column, by_row = gaps.sum(axis=0), gaps.sum(axis=1)
-    found = by_row @ (by_row - 1) / by_column.sum()
-    by_chance = by_column @ (by_column.sum() - by_column) / len(gaps) / by_column.sum()
-    if found > 1.5 * by_chance + 0.5:
-        return (
-            f"Caution: the gaps come in groups. A gap shares its row with {found:.1f} others on "
-            f"average, where chance would give {by_chance:.1f}. The errors below assume cells "
-            "missing completely at random, and may be far too low for such rows."
-        )
-    return "The errors assume that cells are missing completely at random."
-
-
-def _count(n: int, noun: str) -> str:
+def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'s' * (n != 1)}"
 
 
-def _map(table: Table, completed: Table, imputer: Any) -> _Section:
+def _map(table: Table, completed: Table, imputer: Any) -> Section:
     rng, schema = np.random.default_rng(imputer.seed_), imputer.schema_
     rows = np.sort(rng.choice(table.n_rows, min(table.n_rows, _MAP_ROWS), replace=False))
     sample, host = table.take(rows), get_backend("cpu")
@@ -193,7 +215,7 @@ def _map(table: Table, completed: Table, imputer: Any) -> _Section:
     )
     touched = (np.isnan(encode(sample, schema, host)) & ~np.isnan(values)).any(axis=1)
     some = f"A random {len(rows):,} rows" if len(rows) < table.n_rows else "The rows"
-    return _Section(
+    return Section(
         "Map of the rows",
         f"{some} of the filled table. Filled rows that lie apart have few complete rows like them.",
         tables.draw_map(points, np.where(touched, "has a fill", "as observed")),
@@ -208,7 +230,7 @@ def evaluate_report(path: Any, result: AccuracyEstimate | ModelSelection) -> Non
     verdict = [
         f"On new rows, expect {visible(name)} to score {format_score(best.score)} in {scoring} "
         f"(95% interval {low} to {high}).",
-        f"Measured by {best.plan} on {_count(best.n_rows, 'row')}.",
+        f"Measured by {best.plan} on {count(best.n_rows, 'row')}.",
     ]
     rows = [
         {
@@ -224,14 +246,14 @@ def evaluate_report(path: Any, result: AccuracyEstimate | ModelSelection) -> Non
             row["against the best"] = "" if row is rows[0] else format_score(rank.difference)
             row["p"] = "" if np.isnan(rank.p_value) else f"{rank.p_value:.2g}"
     if best.n_unlabelled:
-        verdict.append(f"Not scored, for want of a label: {_count(best.n_unlabelled, 'row')}.")
+        verdict.append(f"Not scored, for want of a label: {count(best.n_unlabelled, 'row')}.")
     text = (
         f"Intervals: {best.interval_method}. They rest on the rows, so repeating the splits does "
         "not shrink them. They hold for new rows that come from the same source."
     )
-    section = _Section("Estimates", text, scores.plot_accuracy(result), rows, list(rows[0])[1:])
+    section = Section("Estimates", text, scores.plot_accuracy(result), rows, list(rows[0])[1:])
     footer = f"Seed {best.seed}" + (f", on {best.device}." if best.device else ".")
-    _write(path, "Evaluation report", verdict, [section], footer)
+    write_page(path, "Evaluation report", verdict, [section], footer)
 
 
 def _embed(figure: Figure) -> str:
@@ -244,8 +266,8 @@ def _embed(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def _write(
-    path: Any, title: str, verdict: list[str], sections: list[_Section], footer: str
+def write_page(
+    path: Any, title: str, verdict: list[str], sections: list[Section], footer: str
 ) -> None:
     source = files("gpuimpute.report").joinpath("page.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)

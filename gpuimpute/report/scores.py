@@ -17,6 +17,7 @@ from gpuimpute.report.tables import MOST_ROWS
 
 # Held-out error as a share of the rough fix's: at most this is a good fill, or a useful one.
 GOOD, USEFUL = 0.5, 0.9
+_SPANS = (("days", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def fitted(imputer: Any, attribute: str) -> pd.DataFrame:
@@ -35,11 +36,14 @@ def error_ratios(errors: pd.DataFrame) -> np.ndarray:
         return np.where((error == 0) & (baseline == 0), 1.0, error / baseline)
 
 
-def format_error(value: float, metric: str) -> str:
+def format_error(value: float, metric: str, unit: str = "") -> str:
     if np.isnan(value):
         return ""
     if metric == "share wrong":
         return canvas.percent(value)
+    if unit:
+        name, seconds = next((pair for pair in _SPANS if value >= 2 * pair[1]), _SPANS[-1])
+        return f"{format_error(value / seconds, metric)} {name}"
     return f"{value:,.0f}" if 100 <= value < 1e9 else f"{value:.3g}"
 
 
@@ -61,9 +65,10 @@ def plot_errors(imputer: Any) -> Figure:
     places = np.arange(len(shown))
     rough = axis.barh(places, 1, 0.75, color=GREY, alpha=0.3)
     ours = axis.barh(places, ratios, 0.45, color=BLUE)
-    right = max(ratios.max(), 1)
+    right, units = max(ratios.max(), 1), {c.name: c.unit for c in imputer.schema_.modelled}
     for place, row in enumerate(shown.itertuples()):
-        pair = (format_error(value, row.metric) for value in (row.error, row.baseline_error))
+        unit = units.get(row.Index, "")
+        pair = (format_error(value, row.metric, unit) for value in (row.error, row.baseline_error))
         text = "{} against {}".format(*pair) + " wrong" * (row.metric == "share wrong")
         axis.text(right * 1.02, place, text, va="center", fontsize=9)
     canvas.label_rows(axis, shown.index)

@@ -151,6 +151,11 @@ def _draw_numbers(axis: Axes, column: Column, observed: np.ndarray, fills: np.nd
     # The outer bars take in the far tails, which would squeeze all else into one bar.
     ends = np.array([np.quantile(values, [0.005, 0.995]) for values in (observed, fills)])
     low, high = ends.min(), ends.max()
+    if column.kind != "datetime" and low < high:
+        sample = np.concatenate([observed[:: -(-len(observed) // len(fills))], fills])
+        first, third = np.quantile(sample, [0.1, 0.9])
+        if first < third:  # a skewed column has a long tail within that range too
+            low, high = max(low, 2 * first - third), min(high, 2 * third - first)
     if column.kind != "float":
         # Bars of whole widths, or some would hold one more possible value than the others.
         step = column.factor * np.ceil(((high - low) / column.factor + 1) / _BARS)

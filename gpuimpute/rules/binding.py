@@ -116,7 +116,9 @@ class Binding:
                 found = (at for item in keys["predictors"] for at in self._locate(item, False))
                 keys["predictors"] = tuple(dict.fromkeys(found))
         texts = [keys[key] for key in FORMULAS if isinstance(keys.get(key), str)]
-        whole = tuple((text, 0) for text in texts if text in self._positions and not is_numeral(text))
+        whole = tuple(
+            (text, 0) for text in texts if text in self._positions and not is_numeral(text)
+        )
         rule, parts = ColumnRule(name, position, **keys, parts=whole), {}
         for key, formula in rule.formulas.items():
             with naming(name, key, keys[key]):
@@ -137,10 +139,15 @@ class Binding:
             keys.pop("only_if", None)
         if "type" in keys or "format" in keys:
             cells = self.table.read(position)
-            if cells.kind not in NUMBERS + LABELS * (keys.get("type") == "category") or "format" in own:
+            if (
+                cells.kind not in NUMBERS + LABELS * (keys.get("type") == "category")
+                or "format" in own
+            ):
                 keys.pop("type", None)
             labels = self._labels(position, (keys | own).get("missing", ()))
-            if "format" in keys and (not labels or parse_times(labels, keys["format"]).isna().any()):
+            if "format" in keys and (
+                not labels or parse_times(labels, keys["format"]).isna().any()
+            ):
                 del keys["format"]
         return keys
 

@@ -92,7 +92,9 @@ class Rules:
 
     def check(self, schema: Schema) -> None:
         """Raise ValueError unless every rule can be applied to the columns of `schema`."""
-        checks.require(not self or list(self.modelled) == [c.position for c in schema.modelled], "rules")
+        checks.require(
+            not self or list(self.modelled) == [c.position for c in schema.modelled], "rules"
+        )
         if self.censoring is not None:
             checks.check_type(self.censoring, Censoring)
             self.censoring.check(len(self.censored), len(self.modelled))
@@ -118,7 +120,10 @@ def _check_formulas(rule: ColumnRule, schema: Schema, kept: dict[int, tuple[Any,
         return Operand(schema.columns[positions[name]], np.empty(0), codes)
 
     bounds = {}
-    for key, value in [*rule.given((*FORMULAS, "decimals")), *[("shift", rule.shift)] * bool(rule.shift)]:
+    for key, value in [
+        *rule.given((*FORMULAS, "decimals")),
+        *[("shift", rule.shift)] * bool(rule.shift),
+    ]:
         with naming(rule.name, key, value):
             if key != "only_if" and (is_text or (column.levels and key in _FOR_QUANTITIES)):
                 raise InputError(

@@ -74,13 +74,17 @@ class Censoring:
         checks.require(positive.all() and k <= _MOST_FACTORS, "scales")
 
     def _scores(self, values: Array, xp: Any) -> Array:
-        signs, logs, centres, scales = map(xp.asarray, (self.signs, self.logs, self.centres, self.scales))
+        signs, logs, centres, scales = map(
+            xp.asarray, (self.signs, self.logs, self.centres, self.scales)
+        )
         with np.errstate(all="ignore"):
             values = xp.where(logs > 0, xp.log(xp.maximum(values, 1e-300)), values)
             return _on_grid(xp.clip((signs * values - centres) / scales, -_FARTHEST, _FARTHEST), xp)
 
     def _restore(self, scores: Array, values: Array, xp: Any) -> Array:
-        found = (scores * xp.asarray(self.scales) + xp.asarray(self.centres)) * xp.asarray(self.signs)
+        found = (scores * xp.asarray(self.scales) + xp.asarray(self.centres)) * xp.asarray(
+            self.signs
+        )
         # Single precision hides the last bits of exp, in which the devices differ.
         powers = xp.exp(xp.clip(found, -85.0, 85.0)).astype(np.float32).astype(np.float64)
         found = xp.where(xp.asarray(self.logs > 0), powers, found)
@@ -94,7 +98,9 @@ class Censoring:
 
     def _expect(self, values: Array, limits: Array, matrix: Array, xp: Any) -> _State:
         state = _State(self._scores(values, xp), self._scores(limits, xp), xp)
-        known = _design(self.features, matrix, xp) @ xp.asarray(_on_grid(self.slopes, np, _WEIGHT_GRID))
+        known = _design(self.features, matrix, xp) @ xp.asarray(
+            _on_grid(self.slopes, np, _WEIGHT_GRID)
+        )
         state.update(self, known, _FILL_STEPS if len(self.loadings) else 1)
         return state
 
@@ -126,7 +132,9 @@ class _State:
             reach = (self.limits - means) / deviations
             place = (xp.clip(reach, -40, 10) + 40) * 64
             at = place.astype(np.int64)
-            ratio = table[at] + (table[at + 1] - table[at]) * (place - at) + xp.maximum(-40 - reach, 0)
+            ratio = (
+                table[at] + (table[at + 1] - table[at]) * (place - at) + xp.maximum(-40 - reach, 0)
+            )
             self.scores[cells] += step * (means - deviations * ratio - self.scores[cells])
         self.variances = deviations**2 * xp.clip(1 - ratio * (ratio + reach), 0, 1)
 
@@ -137,7 +145,9 @@ def _on_grid(values: Array, xp: Any, grid: float = _VALUE_GRID) -> Array:
 
 def _design(features: np.ndarray, matrix: Array, xp: Any) -> Array:
     """(n, 1 + c): ones, and the standardised features with 0 for a gap."""
-    columns, levels, centres, scales = (xp.asarray(np.ascontiguousarray(part)) for part in features.T)
+    columns, levels, centres, scales = (
+        xp.asarray(np.ascontiguousarray(part)) for part in features.T
+    )
     values = matrix[:, columns.astype(np.int64)]
     scores = (xp.where(levels < 0, values, values == levels) - centres) / scales
     scores = xp.where(xp.isnan(values), 0.0, xp.clip(scores, -_FARTHEST, _FARTHEST))
@@ -161,15 +171,21 @@ def fit_censoring(
     """
     model = _alone(values, limits, signs, weights)
     state = model._expect(values, limits, matrix, np)
-    features = _choose_features(matrix, n_levels, allowed.any(axis=0), state.scores)
+    features = _choose_features(matrix, n_levels, allowed.sum(axis=0) > 0, state.scores)
     design = _design(features, matrix, np)
     slopes = np.linalg.solve(design.T @ design + np.eye(design.shape[1]), design.T @ state.scores)
     loadings = _first_loadings((state.scores - design @ slopes) * shares)
     usable = np.column_stack(
-        [np.ones(len(signs), bool), allowed[:, features[:, 0].astype(int)], *[shares] * len(loadings)]
+        [
+            np.ones(len(signs), bool),
+            allowed[:, features[:, 0].astype(int)],
+            *[shares] * len(loadings),
+        ]
     )
     slopes *= usable.T[: len(slopes)]
-    noise = np.maximum((state.scores - design @ slopes).var(axis=0) - (loadings**2).sum(axis=0), 0.1)
+    noise = np.maximum(
+        (state.scores - design @ slopes).var(axis=0) - (loadings**2).sum(axis=0), 0.1
+    )
     model = replace(model, features=features, slopes=slopes, loadings=loadings, noise=noise)
     return _improve(model, state, design, usable, weights, _FIT_STEPS)
 
@@ -218,7 +234,9 @@ def _shrunk(variances: np.ndarray, scales: np.ndarray, n_seen: np.ndarray, n: in
     return variances if n_prior < 1 else (n * variances + n_prior * usual) / (n + n_prior)
 
 
-def _alone(values: np.ndarray, limits: np.ndarray, signs: np.ndarray, weights: np.ndarray) -> Censoring:
+def _alone(
+    values: np.ndarray, limits: np.ndarray, signs: np.ndarray, weights: np.ndarray
+) -> Censoring:
     """Each column by itself, on the scale on which it is closer to normal."""
     gaps, q = np.isnan(values), len(signs)
     start = np.where(gaps, limits, values)
@@ -226,7 +244,7 @@ def _alone(values: np.ndarray, limits: np.ndarray, signs: np.ndarray, weights: n
     plain, fit = _one_scale(values, limits, signs, np.zeros(q), weights)
     if not positive.any():
         return plain
-    gain = _one_scale(values, limits, signs, positive * 1.0, weights)[1] - fit
+    gain = _one_scale(values, limits, signs, np.where(positive, 1.0, 0.0), weights)[1] - fit
     if positive.sum() >= _MANY_COLUMNS:  # A column needs good evidence to differ from the rest.
         gain += 5 * np.sign(gain[positive].sum())
     return _one_scale(values, limits, signs, (positive & (gain > 0)) * 1.0, weights)[0]
@@ -238,7 +256,9 @@ def _one_scale(
     """The standard normal of each column, and its log-likelihood."""
     (n, q), gaps = values.shape, np.isnan(values)
     start = np.where(gaps, limits, values)
-    start = np.ma.masked_invalid(signs * np.where(logs > 0, np.log(np.maximum(start, 1e-300)), start))
+    start = np.ma.masked_invalid(
+        signs * np.where(logs > 0, np.log(np.maximum(start, 1e-300)), start)
+    )
     centres, scales = start.mean(axis=0).filled(0), start.std(axis=0).filled(0)
     scales = np.where(scales > 1e-12 * abs(centres), scales, np.maximum(abs(centres), 1) / 10)
     nothing = np.empty((0, 4)), np.zeros((1, q)), np.empty((0, q)), np.ones(q)
@@ -272,8 +292,8 @@ def _choose_features(
 
 def _first_loadings(residuals: np.ndarray) -> np.ndarray:
     """The principal axes that stand above noise, by Marchenko and Pastur's bound."""
-    (n, q), deviations = residuals.shape, residuals.std(axis=0)
-    used = np.count_nonzero(deviations > 0)
+    n, q, deviations = len(residuals), int(residuals.shape[1]), residuals.std(axis=0)
+    used = int(np.count_nonzero(deviations > 0))
     scaled = residuals / np.where(deviations > 0, deviations, 1) / np.sqrt(n)
     _, sizes, axes = np.linalg.svd(scaled, full_matrices=False)
     k, left = 0, float(used)

@@ -116,7 +116,7 @@ def parse(text: str) -> Formula:
         tree = ast.parse(" ".join(_QUOTED.sub(rename, text).strip().splitlines()), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(
-            "it cannot be read; compare with ==, and put text in quotes and an odd name in `backticks`"
+            "it cannot be read; compare with ==, put text in quotes and odd names in `backticks`"
         ) from error
     _check(tree, 0, len(names))
     return Formula(tree, tuple(names))
@@ -156,11 +156,14 @@ def _check(node: ast.expr, depth: int, n_names: int) -> None:
             parts = [argument]
         case ast.Compare(left, [ast.In() | ast.NotIn()], [ast.List(items) | ast.Tuple(items)]):
             parts = [left, *items]
-        case ast.Compare(left, ops, others) if all(type(o) in (*_ORDERS, *_MATCHES[:2]) for o in ops):
+        case ast.Compare(left, ops, others) if all(
+            type(o) in (*_ORDERS, *_MATCHES[:2]) for o in ops
+        ):
             parts = [left, *others]
         case _:
             raise InputError(
-                "a formula holds only columns (odd names in `backticks`), constants, + - * / // % **, "
+                "a formula holds only columns (odd names in `backticks`), constants, "
+                "+ - * / // % **, "
                 f"comparisons, and, or, not, in [...], {', '.join(_FUNCTIONS)}"
             )
     for part in parts:
@@ -203,7 +206,9 @@ class _Interpreter:
             case ast.UnaryOp(ast.USub(), ast.Constant(value=int() | float() as value)):
                 return -value
             case ast.BinOp(left, op, right):
-                return getattr(xp, _ARITHMETIC[type(op)])(*self.numbers(*map(self.visit, (left, right))))
+                return getattr(xp, _ARITHMETIC[type(op)])(
+                    *self.numbers(*map(self.visit, (left, right)))
+                )
             case ast.UnaryOp(ast.Not(), operand):
                 return 1.0 - self.truth(operand)
             case ast.UnaryOp(op, operand):
@@ -250,7 +255,9 @@ class _Interpreter:
     def is_gap(self, item: Any) -> Array:
         if not isinstance(item, Operand):
             return self.xp.isnan(self.number(item))
-        return reduce(lambda gaps, rows: gaps & ~rows, item.kept.values(), self.xp.isnan(item.values))
+        return reduce(
+            lambda gaps, rows: gaps & ~rows, item.kept.values(), self.xp.isnan(item.values)
+        )
 
     def compare(self, left: ast.expr, op: ast.cmpop, right: Any) -> Array:
         first = self.visit(left)

@@ -139,8 +139,12 @@ def _push_back(sheet: Sheet, demand: Demand, wanted: dict[int, Array]) -> bool:
             _move(some, part, demand, sign, within_range)
             if within_range and demand.key != "only_if" and not some.schema.modelled[part].levels:
                 n_left = xp.maximum(sum(some.free[k] * 1.0 for k in parts[number:]), 1)
-                shared = on_grid(before + (some.values[part] - before) / n_left, some.grid(part), xp)
-                some.values[part] = xp.where((n_left > 1) & some.free[part], shared, some.values[part])
+                shared = on_grid(
+                    before + (some.values[part] - before) / n_left, some.grid(part), xp
+                )
+                some.values[part] = xp.where(
+                    (n_left > 1) & some.free[part], shared, some.values[part]
+                )
     for part in parts:
         sheet.values[part] = sheet.values[part].copy()
         sheet.values[part][rows] = some.values[part]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -158,7 +156,8 @@ class Rows:
 
     def draw_censored(self, matrix: Array, model: Censoring, rng: np.random.Generator) -> Array:
         """Put a random value from beyond its limit into each censored gap of `matrix`."""
-        drawn = model.draw(*map(self.backend.to_host, self._censored), rng)
+        values, limits, given = map(self.backend.to_host, self._censored)
+        drawn = model.draw(values, limits, given, rng)
         return self._with_censored(matrix, self.backend.to_device(drawn))
 
     def fit_censoring(self, rng: np.random.Generator | None = None) -> Censoring:
@@ -205,7 +204,9 @@ class Rows:
                 excluded = left[:, j] & self._excluded(self._sheet(filled, [j]), j)
                 self.inapplicable[j] = self.backend.to_host(xp.nonzero(excluded)[0])
                 rows = left[:, j] & ~excluded
-                note = f"Gaps in {modelled[j].name!r} that stay, as no fill is sure to meet the rules"
+                note = (
+                    f"Gaps in {modelled[j].name!r} that stay, as no fill is sure to meet the rules"
+                )
                 notes[note] = int(rows.sum())
         return +notes
 
@@ -240,7 +241,9 @@ class Rows:
         rules = [self.rules.by_column[j] for j in columns]
         is_below = np.array([rule.below is not None for rule in rules])
         keys = ["below" if below else "above" for below in is_below]
-        fixed = np.array([self._blank(j).bound(j, k).item() for j, k in zip(columns, keys, strict=True)])
+        fixed = np.array(
+            [self._blank(j).bound(j, k).item() for j, k in zip(columns, keys, strict=True)]
+        )
         # Where a row's own limit is unknown, the column's extreme stands in.
         extremes = [rule.extremes[key == "above"] for rule, key in zip(rules, keys, strict=True)]
         fixed = np.where(np.isnan(fixed), extremes, fixed)

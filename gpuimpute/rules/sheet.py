@@ -73,7 +73,11 @@ class Sheet:
             return Operand(part, self.number(k) / steps_a_day(part), self.kept[k])
 
         found = formula.evaluate(look_up, self.xp, column)
-        return self.xp.abs(self.xp.sign(found)) + 0 * found if condition else found * steps_a_day(column)
+        return (
+            self.xp.abs(self.xp.sign(found)) + 0 * found
+            if condition
+            else found * steps_a_day(column)
+        )
 
     def bound(self, j: int, key: str) -> Array:
         rule = self.rule(j)
@@ -128,7 +132,9 @@ def _least(bound: Array, grid: float, strict: bool, xp: Any) -> Array:
     steps = xp.clip(bound, -1e290, 1e290) * grid
     slack = noise(steps)
     # Where noise spans whole steps, as for nanoseconds, stay clear of the bound.
-    return xp.where(strict | (slack > 0.1), xp.floor(steps + slack) + 1, xp.ceil(steps - slack)) / grid
+    return (
+        xp.where(strict | (slack > 0.1), xp.floor(steps + slack) + 1, xp.ceil(steps - slack)) / grid
+    )
 
 
 def own_units(column: Column, encoded: Array) -> Array:

@@ -17,6 +17,7 @@ import numpy as np
 from gpuimpute.errors import InputError
 from gpuimpute.io.access import atomic_write, reason, resolve
 from gpuimpute.settings import mention
+from gpuimpute.storage.planes import expand, squeeze
 from gpuimpute.storage.upgrades import upgrade_header
 
 MAGIC = b"\x89gpuimpute\r\n"
@@ -26,6 +27,7 @@ _START = struct.Struct("<12sIQQ")  # the magic, the version, bytes of header, by
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _ALIGNMENT = 64
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_LEAST_SQUEEZED, _MOST_RATIO = 2**10, 64
 _DTYPES = ("|b1", "|u1", "<i4", "<u4", "<i8", "<f4", "<f8")
 
 
@@ -33,15 +35,27 @@ def _padding(size: int) -> int:
     return -size % _ALIGNMENT
 
 
+def _room(n_bytes: int, n_stored: int) -> int:
+    """An array's bytes in the file. They bound its size, so a small file cannot exhaust memory."""
+    room = max(n_stored, n_bytes // _MOST_RATIO)
+    return room + _padding(room)
+
+
 def write_model(path: Any, model: dict[str, Any], arrays: list[np.ndarray]) -> None:
     """Write atomically. `model` is in JSON's types, and refers to `arrays` by number."""
-    described = [{"dtype": array.dtype.str, "shape": array.shape} for array in arrays]
+    described, parts = [], list[Any]()
+    for array in arrays:
+        entry: dict[str, Any] = {"dtype": array.dtype.str, "shape": array.shape}
+        data: Any = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if array.nbytes >= _LEAST_SQUEEZED:
+            data, entry["differenced"] = squeeze(array)
+            entry["squeezed"] = len(data)
+        room = _room(array.nbytes, len(data))
+        parts += [data, bytes(room - len(data))]
+        described.append(entry)
     header = json.dumps({"model": model, "arrays": described}, allow_nan=False).encode()
     header += b" " * _padding(_START.size + len(header))
-    parts: list[Any] = [header]
-    for array in arrays:
-        parts += [np.ascontiguousarray(array).reshape(-1).view(np.uint8)]
-        parts += [bytes(_padding(array.nbytes))]
+    parts.insert(0, header)
     size = _START.size + sum(map(len, parts)) + _CHECKSUM_BYTES
     checksum = hashlib.sha256()
     with atomic_write(path) as file:
@@ -52,7 +66,7 @@ def write_model(path: Any, model: dict[str, Any], arrays: list[np.ndarray]) -> N
 
 
 def read_model(path: Any) -> tuple[Any, list[np.ndarray]]:
-    """Undo `write_model`. Nothing larger than the file is allocated."""
+    """Undo `write_model`. The arrays take at most 64 times the size of the file."""
     name = os.fspath(path)
     system, place = resolve(name)
     try:
@@ -107,11 +121,17 @@ def _split(body: np.ndarray, first: int, described: list[Any]) -> list[np.ndarra
         if dtype not in _DTYPES or not all(type(side) is int and side >= 0 for side in shape):
             raise ValueError("an array has an unknown type or shape")
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        data = body[first : first + size]
-        if first % _ALIGNMENT or len(data) != size or (dtype == "|b1" and (data > 1).any()):
+        n_stored = entry.get("squeezed", size)
+        data, room = body[first : first + n_stored], _room(size, n_stored)
+        if first % _ALIGNMENT or len(data) != n_stored or first + room > len(body):
             raise ValueError("an array does not match its description")
-        arrays.append(data.view(dtype).reshape(shape))
-        first += size + _padding(size)
+        if "squeezed" in entry:
+            arrays.append(expand(data, np.dtype(dtype), tuple(shape), entry["differenced"]))
+        else:
+            arrays.append(data.view(dtype).reshape(shape))
+        if dtype == "|b1" and (arrays[-1].view(np.uint8) > 1).any():
+            raise ValueError("an array does not match its description")
+        first += room
     if first != len(body):
         raise ValueError("the arrays do not fill the file")
     return arrays

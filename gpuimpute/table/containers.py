@@ -13,6 +13,7 @@ from gpuimpute.table.arrays import ArrayTable
 from gpuimpute.table.arrow import ArrowTable
 from gpuimpute.table.base import Table
 from gpuimpute.table.pandas import PandasTable
+from gpuimpute.table.records import RecordsTable, is_records, records_table
 
 
 def _is(value: Any, module: str, name: str) -> bool:
@@ -24,6 +25,8 @@ def _frame_table(X: Any) -> Table | None:
         return X
     if isinstance(X, pd.DataFrame):
         return PandasTable(X)
+    if is_records(X):
+        return records_table(X)
     if isinstance(X, pa.Table | pa.RecordBatch):
         return ArrowTable(X)
     if _is(X, "polars", "DataFrame"):
@@ -164,7 +167,9 @@ def as_host_column(data: Any) -> np.ndarray:
 def as_frame(table: Table, library_name: str, names: list[str]) -> Any:
     """The table as a DataFrame of "pandas" or "polars", with these column names."""
     result, library = table.native, import_module(library_name)
-    if table.names is None:
+    if isinstance(table, RecordsTable):
+        frame = pd.DataFrame([result] if isinstance(result, dict) else result, columns=table.names)
+    elif table.names is None:
         frame = pd.DataFrame(table.to_host(result)).infer_objects()
     elif isinstance(result, library.DataFrame):
         frame = result

@@ -58,5 +58,3 @@ def _linked(gaps: np.ndarray, j: int) -> np.ndarray:
     noise = np.sqrt(rates * (1 - rates) / len(real))
     linked = real.mean(axis=0) - rates > np.maximum(_LINK_DEVIATIONS * noise, _LEAST_LINK)
     return linked | (np.arange(len(rates)) == j)
-
-

@@ -34,7 +34,10 @@ def rhat(traces: np.ndarray) -> tuple[np.ndarray, float]:
     h = 2 * n_passes // 5
     halves = np.concatenate([traces[-2 * h : -h], traces[-h:]], axis=1)
     halves = halves - halves[0, 0]  # keeps the variance of a constant at exactly 0
-    within, between = halves.var(axis=0, ddof=1).mean(axis=0), halves.mean(axis=0).var(axis=0, ddof=1)
+    within, between = (
+        halves.var(axis=0, ddof=1).mean(axis=0),
+        halves.mean(axis=0).var(axis=0, ddof=1),
+    )
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = np.where(between > 0, h * between / within, 1).max(axis=1)
     by_chance = fdtri(2 * m - 1, 2 * m * (h - 1), 1 - _FALSE_ALARM / (2 * n_columns))

@@ -193,7 +193,7 @@ class _Stack:
     def _donors(
         self, step: Step, rng: np.random.Generator
     ) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray] | None]:
-        """Return the (n,) bool rows to learn from, and every row's neighbours if the step has any."""
+        """Return the (n,) bool rows to learn from, and each row's neighbours, if any."""
         donors, panel = self.chains.observed[step.column].rows, self.chains.panel
         if panel is not None and step.whole_groups:
             return np.isin(np.arange(len(donors)), panel.first_rows(donors)), None
@@ -209,7 +209,7 @@ class _Stack:
     def _bin_extras(
         self, step: Step, trends: Array, neighbours: tuple[np.ndarray, np.ndarray] | None
     ) -> np.ndarray:
-        """Write the bins that follow the table's, and return the columns that trees may split on."""
+        """Write the bins that follow the table's, and return the columns to split on."""
         xp, (m, n_rows, n_columns) = self.backend.xp, self.tables.shape
         extras = list(range(n_columns, n_columns + trends.shape[2]))
         for k, place in enumerate(extras):
@@ -223,7 +223,12 @@ class _Stack:
         return np.concatenate([self.chains.terms.related(step)[:_MOST_COLUMNS], extras])
 
     def _grow(
-        self, column: int, weights: Array, n_donors: int, allowed: np.ndarray, rng: np.random.Generator
+        self,
+        column: int,
+        weights: Array,
+        n_donors: int,
+        allowed: np.ndarray,
+        rng: np.random.Generator,
     ) -> Forest:
         backend, xp, (m, n_rows, width) = self.backend, self.backend.xp, self.bins.shape
         n_levels = self.chains.layout.n_levels
@@ -248,7 +253,9 @@ class _Stack:
         )
         return backend.grow(self.bins.reshape(m * n_rows, width), batch)
 
-    def _carry_over(self, column: int, donors: Array, rows: Array, trends: Array, spreads: Array) -> Array:
+    def _carry_over(
+        self, column: int, donors: Array, rows: Array, trends: Array, spreads: Array
+    ) -> Array:
         """Return the (m, g) values that `donors`, rows of the stack, give to (g,) `rows`.
 
         A number keeps its donor's place about the trend, and takes the nearest observed value.

@@ -79,7 +79,9 @@ class Explanation:
         self._keys = None if described.keys is None else described.keys.read(self._rows.view)
         self._key_positions = [] if described.keys is None else described.keys.positions
         self._values = self._rows.values()
-        filled = described.rules.view(as_table(self.table).select(range(given.n_columns)), self._schema)
+        filled = described.rules.view(
+            as_table(self.table).select(range(given.n_columns)), self._schema
+        )
         self._fills = encode(filled, self._schema, host)
         self._is_fill = self._rows.gaps & ~np.isnan(self._fills)
         self._gaps = np.isnan(self._values)
@@ -174,11 +176,17 @@ class Explanation:
         if j not in self._rows.rules.censored:
             least = np.where(np.isinf(least), column.low, least)
             most = np.where(np.isinf(most), column.high, most)
-        low, high = np.minimum(np.maximum(low, least), fills), np.maximum(np.minimum(high, most), fills)
+        low, high = (
+            np.minimum(np.maximum(low, least), fills),
+            np.maximum(np.minimum(high, most), fills),
+        )
         if column.kind != "float":
             low = np.ceil(low / column.factor) * column.factor
             high = np.floor(high / column.factor) * column.factor
-        ends, alone = np.concatenate([fills, low, high])[:, None], Schema((replace(column, position=0),), True)
+        ends, alone = (
+            np.concatenate([fills, low, high])[:, None],
+            Schema((replace(column, position=0),), True),
+        )
         wider, ends = widened(alone, ends, np.ones(ends.shape, bool), self._rows.backend)
         decoded = (_decode(wider.columns[0], part) for part in ends.reshape(3, -1))
         return pd.DataFrame(
@@ -244,7 +252,9 @@ class Explanation:
         }
         if layout.allowed is not None:
             named = np.flatnonzero(~layout.allowed.all(axis=1)).tolist()
-            roles["rules"] = {j: {"predictors": np.flatnonzero(layout.allowed[j]).tolist()} for j in named}
+            roles["rules"] = {
+                j: {"predictors": np.flatnonzero(layout.allowed[j]).tolist()} for j in named
+            }
         if keys is not None:
             groups = np.where(keys.groups == NO_GROUP, np.nan, Panel.of(keys).groups)
             added = {"group": groups} | ({} if keys.times is None else {"time": keys.times})

@@ -65,7 +65,10 @@ class Draws(list[TableLike]):
         """
         table, tables = as_table(self.original), [self.blanked(), *self]
         names = table.names or [f"x{j}" for j in range(table.n_columns)]
-        long = pd.concat([as_frame(as_table(one).select(range(len(names))), "pandas", names) for one in tables], ignore_index=True)
+        long = pd.concat(
+            [as_frame(as_table(one).select(range(len(names))), "pandas", names) for one in tables],
+            ignore_index=True,
+        )
         for name, values in reversed(self.stack_index().items()):
             long.insert(0, name, values)
         return long
@@ -152,7 +155,11 @@ def multiple_impute(
             f"{mention('look_ahead', False)} is for single fills: draws that ignore later rows "
             "would bias an analysis"
         )
-    table, backend, seed = as_table(X), get_backend(device, n_jobs, memory), resolve_seed(random_state)
+    table, backend, seed = (
+        as_table(X),
+        get_backend(device, n_jobs, memory),
+        resolve_seed(random_state),
+    )
     description = roles.describe(table).with_censoring(table, backend)
     rows = description.rows(table, backend)
     roles.warn_of_skipped(description.schema, rows.view.gap_counts())

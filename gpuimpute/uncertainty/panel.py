@@ -107,7 +107,10 @@ class Panel:
         before = self.order[np.maximum(place - reach[:, 0], first)]
         after = self.order[np.minimum(place + reach[:, 1], last)]
         rows = np.arange(len(place))
-        before, after = np.where(before == rows, after, before), np.where(after == rows, before, after)
+        before, after = (
+            np.where(before == rows, after, before),
+            np.where(after == rows, before, after),
+        )
         span = self.times[after] - self.times[before]
         weight = np.divide(
             self.times - self.times[before], span, out=np.full(len(span), 0.5), where=span > 0

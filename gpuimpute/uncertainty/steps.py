@@ -52,7 +52,7 @@ def plan_steps(
         rows = np.flatnonzero(waiting[:, block].all(axis=1))
         if len(block) <= room and len(rows) >= _LEAST_SHARE * counts[block[0]]:
             room -= len(block)
-            waiting[np.ix_(rows, block)] = False
+            waiting[rows[:, None], block] = False
             steps += [Step(j, rows, tuple(block[k + 1 :])) for k, j in enumerate(block)]
     steps += [Step(j, np.flatnonzero(waiting[:, j])) for j in columns]
     return [part for step in steps if len(step.rows) for part in _in_time(step, panel)]
@@ -74,7 +74,9 @@ def _blocks(values: np.ndarray) -> list[tuple[int, ...]]:
     rates, both = gaps.mean(axis=0), gaps.T.astype(float) @ gaps / len(gaps)
     # Twice as often as by chance, or for a column that is mostly missing, halfway to always.
     linked = both >= rates[:, None] * np.minimum(2 * rates, (1 + rates) / 2)
-    members = [linked & (both >= share * rates[:, None]) & (both > 0) for share in _COMPANION_SHARES]
+    members = [
+        linked & (both >= share * rates[:, None]) & (both > 0) for share in _COMPANION_SHARES
+    ]
 
     patterns, counts = np.unique(gaps[gaps.sum(axis=1) > 1], axis=0, return_counts=True)
     common = np.argsort(-counts, kind="stable")[:_N_PATTERNS]
@@ -87,9 +89,12 @@ def _blocks(values: np.ndarray) -> list[tuple[int, ...]]:
     roots, vectors = np.linalg.eigh(correlations)
     precision = vectors / np.maximum(roots, max(-roots[0], 1e-4)) @ vectors.T
     scale = np.sqrt(np.diag(precision))
-    pairs = np.argwhere(np.triu(np.abs(precision) > _PARTIAL_CORRELATION * np.outer(scale, scale), 1))
+    pairs = np.argwhere(
+        np.triu(np.abs(precision) > _PARTIAL_CORRELATION * np.outer(scale, scale), 1)
+    )
 
-    found = {tuple(np.flatnonzero(row)) for rows in members for row in rows} | {*map(tuple, pairs)}
+    found = {tuple(np.flatnonzero(row).tolist()) for rows in members for row in rows}
+    found.update(map(tuple, pairs.tolist()))
     return sorted((block for block in found if len(block) > 1), key=lambda b: (-len(b), b))
 
 

@@ -59,7 +59,9 @@ class Terms:
     def score(self, xp: Array, column: int, values: Array) -> Array:
         """Return the int16 terms of `values` along a new last axis. Those of a gap are 0."""
         centres, spreads = (xp.asarray(a[self.of(column)]) for a in (self.centres, self.spreads))
-        scores = xp.clip((self._raw(xp, column, values) - centres) / spreads * _UNIT, -_REACH, _REACH)
+        scores = xp.clip(
+            (self._raw(xp, column, values) - centres) / spreads * _UNIT, -_REACH, _REACH
+        )
         return xp.where(xp.isnan(values)[..., None], 0.0, xp.rint(scores)).astype(np.int16)
 
     def ranked(self, step: Step) -> np.ndarray:
@@ -86,9 +88,7 @@ class Terms:
 class Trends:
     """The terms of m copies of a table, and regressions of a column on the others' terms."""
 
-    def __init__(
-        self, backend: Backend, terms: Terms, panel: Panel | None, tables: Array
-    ) -> None:
+    def __init__(self, backend: Backend, terms: Terms, panel: Panel | None, tables: Array) -> None:
         self.backend, self.terms, xp = backend, terms, backend.xp
         self.panel = panel if panel is not None and panel.n_groups > 1 else None
         parts = [terms.score(xp, j, tables[:, :, j]) for j in range(tables.shape[2])]
@@ -120,15 +120,20 @@ class Trends:
             trends += self._group_effects(target - trends, donors, rng)
         # How large the misses are may depend on the row too, as it does beside an interaction.
         sizes = xp.minimum(xp.abs(target - trends)[:, :, :1], _REACH)
-        few = xp.concatenate([xp.clip(trends[:, :, :1], -_REACH, _REACH), design[:, :, :_N_MULTIPLIED]], axis=2)
+        few = xp.concatenate(
+            [xp.clip(trends[:, :, :1], -_REACH, _REACH), design[:, :, :_N_MULTIPLIED]], axis=2
+        )
         spreads, usual, trust = self._regress(few, sizes, weights)
         spreads = xp.maximum(usual + trust * (spreads - usual), _LEAST_SPREAD * usual) + 1
         unit = self.terms.spreads[self.terms.of(step.column)][0] / _UNIT
         return trends * unit, spreads[:, :, 0]
 
     def _regress(self, design: Array, target: Array, weights: Array) -> tuple[Array, Array, Array]:
-        """Least squares for each table. Returns whole (m, n, k) estimates, and two (m, 1, k) arrays:
-        the target's mean, and the share of their departures from it that is not noise."""
+        """Least squares for each table. Returns whole (m, n, k) estimates.
+
+        Two (m, 1, k) arrays follow: the target's mean, and the share of the estimates' departures
+        from it that is not noise.
+        """
         backend, xp, q = self.backend, self.backend.xp, design.shape[2]
         both = xp.concatenate([design, target, xp.ones_like(target[:, :, :1])], axis=2)
         products = backend.to_host(xp.matmul((both * weights[:, :, None]).transpose(0, 2, 1), both))
@@ -141,8 +146,12 @@ class Trends:
         noise = np.diagonal(scatter, axis1=1, axis2=2)[:, None, q:-1] / count
         trust = np.clip(1 - _CHANCE * q * noise / np.maximum(explained, 1e-300), 0, 1)
         intercepts = np.rint(means[:, :, q:-1] - means[:, :, :q] @ slopes)
-        found = xp.rint(xp.matmul(design, backend.to_device(np.rint(slopes * _SLOPE_UNIT))) / _SLOPE_UNIT)
-        return found + backend.to_device(intercepts), *map(backend.to_device, (means[:, :, q:-1], trust))
+        found = xp.rint(
+            xp.matmul(design, backend.to_device(np.rint(slopes * _SLOPE_UNIT))) / _SLOPE_UNIT
+        )
+        return found + backend.to_device(intercepts), *map(
+            backend.to_device, (means[:, :, q:-1], trust)
+        )
 
     def _design(
         self, step: Step, target: Array, neighbours: tuple[np.ndarray, np.ndarray] | None, most: int
@@ -186,7 +195,9 @@ class Trends:
         means = self.backend.xp.rint(self._group_sums(terms) / sizes)
         return means[:, self.backend.to_device(self.panel.groups)]
 
-    def _group_effects(self, residuals: Array, donors: np.ndarray, rng: np.random.Generator) -> Array:
+    def _group_effects(
+        self, residuals: Array, donors: np.ndarray, rng: np.random.Generator
+    ) -> Array:
         """Draw each group's random intercept, given its donors' (m, n, k) `residuals`.
 
         With variances s within groups and t between, the intercept of a group whose c donors have

@@ -17,7 +17,7 @@ _DEFAULT_BUDGET = 2**28  # larger workspaces are no faster on a CPU
 
 
 class CpuBackend(Backend):
-    name = "cpu"
+    name = place = "cpu"
 
     def __init__(self, n_jobs: int | None = None, memory: int | None = None) -> None:
         self.n_jobs = n_jobs
@@ -30,6 +30,8 @@ class CpuBackend(Backend):
         return np
 
     def to_device(self, array: Array) -> Array:
+        if type(array) is np.ndarray and array.flags.c_contiguous and array.flags.writeable:
+            return array
         # Numba compiles a kernel again for an array that is read-only.
         return np.require(self.to_host(array), requirements=["C", "W"])
 

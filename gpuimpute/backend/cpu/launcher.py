@@ -61,6 +61,10 @@ class Threads:
     ) -> None:
         """Call ``kernel(first, last, *arguments, *scratch())``; each thread has its own scratch."""
 
+        if n * cost <= _LEAST_COST:
+            kernel(0, n, *arguments, *scratch())
+            return
+
         def work(spans: Iterator[tuple[int, int]]) -> None:
             own = scratch()
             for first, last in spans:

@@ -58,7 +58,7 @@ class CudaBackend(Backend):
         self.kernels = Kernels(cupy)
         self._device = cupy.cuda.Device(ordinal)
         card = cupy.cuda.runtime.getDeviceProperties(ordinal)["name"].decode()
-        self.description = f"{card} (cuda:{ordinal})"
+        self.place, self.description = f"cuda:{ordinal}", f"{card} (cuda:{ordinal})"
         free = self._device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
         self.budget = min(_DEFAULT_BUDGET, min(memory or free, free) // 4)
 

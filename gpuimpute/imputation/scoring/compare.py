@@ -57,9 +57,12 @@ class Comparison:
         return self.summary.index[0]
 
     def __repr__(self) -> str:
+        how = f"hiding {100 * self.rate:g}% of the observed cells ({self.mechanism.upper()})"
+        if self.mechanism == "patterns":
+            how = f"giving {100 * self.rate:g}% of the rows the gaps of another row"
         return (
-            f"{self.scores['repeat'].nunique()} repeats, each hiding {100 * self.rate:g}% of the "
-            f"observed cells ({self.mechanism.upper()}). The rough fix has relative error 1.\n"
+            f"{self.scores['repeat'].nunique()} repeats, each {how}. "
+            "The rough fix has relative error 1.\n"
             + self.summary.to_string(float_format="{:.3f}".format)
         )
 
@@ -87,11 +90,13 @@ def compare_imputers(
         transformer gets numbers: times as counts, and categories one-hot.
     X : table of shape (n, p)
         In any supported container. It may have gaps of its own.
-    mechanism : {"mcar", "mar", "mnar"}
+    mechanism : {"mcar", "mar", "mnar", "patterns"}
         Hide cells completely at random, depending on a visible value in another column, or
-        depending on the value itself (large numbers go missing more often).
+        depending on the value itself (large numbers go missing more often). "patterns" copies the
+        gaps of the table's own incomplete rows, and scores the columns that have gaps.
     rate : float
-        The share of each column's observed cells that a repeat hides.
+        The share of each column's observed cells that a repeat hides; with "patterns", the share
+        of the rows that take a pattern.
     n_repeats : int
     columns : names or positions, optional
         Where to hide cells. The default is everywhere.
@@ -159,6 +164,10 @@ def _columns_to_score(
     scored = [j for j, c in enumerate(schema.modelled) if c.position in positions and varied[j]]
     if not scored:
         raise InputError("no column to score has two different values; choose other columns")
+    if mechanism == "patterns" and not (
+        scored := [j for j in scored if np.isnan(truth[:, j]).any()]
+    ):
+        raise InputError("mechanism='patterns' needs a table with gaps of its own; use 'mcar'")
     if mechanism == "mar" and truth.shape[1] < 2:
         raise InputError("mechanism='mar' needs a second column to depend on; use 'mcar'")
     if left := [f"{c.name!r} ({c.reason or 'constant'})" for c in wanted if c.low == c.high]:
@@ -190,7 +199,9 @@ def _run(name: Any, imputer: Any, visible: np.ndarray, schema: Schema) -> tuple[
     start = time.perf_counter()
     with warnings.catch_warnings():
         # The columns that are not scored were named once already.
-        warnings.filterwarnings("ignore", "Left empty", GpuImputeWarning)
+        warnings.filterwarnings(
+            "ignore", "Left empty|These may spoil|Neighbouring rows", GpuImputeWarning
+        )
         result = as_table(getattr(imputer, "fit_transform", imputer)(given))
     seconds = time.perf_counter() - start
     if result.n_rows != n_rows or result.n_columns < width:

@@ -30,9 +30,7 @@ class Hiding:
     unlike: np.ndarray  # (p,): the share of the column's gaps in rows unlike all that have it
 
 
-def log_odds_of_gaps(
-    state: FillState, sample: np.ndarray, rng: np.random.Generator
-) -> Odds:
+def log_odds_of_gaps(state: FillState, sample: np.ndarray, rng: np.random.Generator) -> Odds:
     """Each row's log odds of lacking a column, over the usual, and `Hiding.unlike`."""
     gaps, p, links = np.isnan(sample), sample.shape[1], state.links
     counts, unlike = gaps.sum(axis=0), np.zeros(p)
@@ -62,7 +60,9 @@ def _clashes(sample: np.ndarray) -> np.ndarray | None:
     return (2 + 10 * (points.T @ points) ** 2).round(3)  # type: ignore[no-any-return]
 
 
-def choose_hidden(state: FillState, sample: np.ndarray, rng: np.random.Generator, odds: Odds | None = None) -> Hiding:
+def choose_hidden(
+    state: FillState, sample: np.ndarray, rng: np.random.Generator, odds: Odds | None = None
+) -> Hiding:
     """Hide cells of the (n, p) host `sample`: linked columns in real patterns, others singly.
 
     A row is the likelier to be chosen the more it resembles the rows that lack the column.

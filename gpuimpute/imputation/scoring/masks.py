@@ -1,11 +1,11 @@
-"""Choose observed cells to hide, under three mechanisms of missingness."""
+"""Choose observed cells to hide, under four mechanisms of missingness."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.stats import rankdata
 
-MECHANISMS = ("mcar", "mar", "mnar")
+MECHANISMS = ("mcar", "mar", "mnar", "patterns")
 
 # The cell at the top of the deciding column is e**3, about 20, times as likely to be drawn as
 # the one at the bottom.
@@ -41,6 +41,8 @@ def draw_mask(
     """
     n_rows, n_columns = values.shape
     hidden = np.zeros((n_rows, n_columns), dtype=bool)
+    if mechanism == "patterns":
+        return _copy_patterns(np.isnan(values), columns, rate, rng)
     settled = sorted(set(range(n_columns)) - set(columns))
     for j in rng.permutation(columns):
         keys = np.asarray(rng.gumbel(size=n_rows))
@@ -55,4 +57,23 @@ def draw_mask(
         # The largest Gumbel keys are a weighted sample without replacement.
         hidden[rows[np.argpartition(-keys[rows], count)[:count]], j] = True
         settled.append(j)
+    return hidden
+
+
+def _copy_patterns(
+    gaps: np.ndarray, columns: Sequence[int], rate: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Give `rate` of the rows the gaps of a random incomplete row. Each column gets some."""
+    models = np.flatnonzero(gaps[:, columns].any(axis=1))
+    chosen = rng.choice(len(gaps), max(1, round(rate * len(gaps))), replace=False)
+    hidden = np.zeros_like(gaps)
+    hidden[chosen] = gaps[rng.choice(models, len(chosen))]
+    for j in columns:
+        if not (hidden[:, j] & ~gaps[:, j]).any():
+            hidden[rng.choice(np.flatnonzero(~gaps[:, j]))] |= gaps[
+                rng.choice(np.flatnonzero(gaps[:, j]))
+            ]
+    hidden &= ~gaps
+    for j in np.flatnonzero(hidden.any(axis=0) & (hidden | gaps).all(axis=0)).tolist():
+        hidden[hidden[:, j].argmax(), j] = False
     return hidden

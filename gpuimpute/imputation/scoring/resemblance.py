@@ -50,7 +50,7 @@ def chances(
         targets=fixed_point(backend, backend.to_device(events.astype(np.float64))),
         n_classes=0,
         columns=columns,
-        seeds=rng.integers(2**32, size=n_events).tolist(),
+        seeds=rng.integers(2**32, size=(n_events,)),
         n_trees=_TREES,
         max_features=_PREDICTORS,
         bag=min(0.4, _ROWS_A_TREE / n_rows),

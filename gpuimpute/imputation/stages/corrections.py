@@ -13,7 +13,12 @@ from gpuimpute.imputation.stages.linear import one_thread
 from gpuimpute.imputation.state import FillState
 
 _MOST_ROWS, _MOST_CELLS = 2**14, 2**18
-_PRIOR_ROWS = (3.0, 20.0, 150.0, 1000.0)  # pull a kind's weights towards the column's, and those towards 0
+_PRIOR_ROWS = (
+    3.0,
+    20.0,
+    150.0,
+    1000.0,
+)  # pull a kind's weights towards the column's, and those towards 0
 _FOLDS = 3
 _TYPICAL = 3.0  # root mean squares: a larger row counts as one of this size
 
@@ -32,7 +37,9 @@ def rows_to_learn_from(state: FillState, seed: int) -> Array:
     return state.backend.to_device(np.sort(state.some_rows(most, np.random.default_rng(seed))))
 
 
-def examples(backend: Backend, missed: Array, terms: Iterable[Array], kinds: Array, folds: Array) -> Examples:
+def examples(
+    backend: Backend, missed: Array, terms: Iterable[Array], kinds: Array, folds: Array
+) -> Examples:
     stacked = np.stack([backend.to_host(term).T for term in terms], axis=2)
     return Examples(backend.to_host(missed), stacked, *map(backend.to_host, (kinds, folds)))
 
@@ -66,7 +73,9 @@ def fit_weights(parts: list[Examples], n_kinds: int) -> tuple[np.ndarray, np.nda
     folds = np.concatenate([part.folds for part in parts]) % _FOLDS
     with one_thread():
         for column, (own, own_kinds) in enumerate(zip(rows, kinds, strict=True)):
-            slots = np.where(own_kinds < 0, -1, np.searchsorted(present, own_kinds) * _FOLDS + folds)
+            slots = np.where(
+                own_kinds < 0, -1, np.searchsorted(present, own_kinds) * _FOLDS + folds
+            )
             for slot in np.unique(slots[slots >= 0]):
                 some = own[slots == slot]
                 products[slot % _FOLDS, slot // _FOLDS, column] = some.T @ some

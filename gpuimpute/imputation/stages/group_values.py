@@ -22,7 +22,7 @@ _SAMPLE_ROWS = 2**12
 
 
 def _by_group(state: FillState) -> Order:
-    """The order of the rows, in which one without a time still belongs to its group, as its last."""
+    """The rows' order, in which one without a time still belongs to its group, as its last."""
     assert state.order is not None
     keys = state.order.keys
     if keys.times is None or not np.isnan(keys.times[keys.groups != NO_GROUP]).any():
@@ -95,7 +95,9 @@ def constant_columns(state: FillState) -> np.ndarray:
     backend, xp, order, values = state.backend, state.backend.xp, _by_group(state), state.given
     first, seen = _first_values(order, values)[0], ~xp.isnan(values)
     differs = (seen & (values != first[order.group[order.moment]])).any(axis=0)
-    repeats = backend.to_host(xp.where(differs, 0, seen.sum(axis=0) - (~xp.isnan(first)).sum(axis=0)))
+    repeats = backend.to_host(
+        xp.where(differs, 0, seen.sum(axis=0) - (~xp.isnan(first)).sum(axis=0))
+    )
     columns = []
     for column in np.flatnonzero(repeats):
         some = backend.to_host(first[:_SAMPLE_ROWS, int(column)])

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuimpute.backend.cpu.backend import CpuBackend
 from gpuimpute.backend.types import Array
-from gpuimpute.imputation.series.order import NOWHERE, Order
+from gpuimpute.imputation.series.order import NOWHERE
 from gpuimpute.imputation.series.readings import (
     N_KINDS,
     N_TERMS,
@@ -102,7 +102,9 @@ class Neighbours(Stage):
     ) -> Evidence:
         """For `some` rows of `state`, whose rows are the `origins` among the readings."""
         backend, xp, layout, rows = state.backend, state.backend.xp, state.layout, origins[some]
-        examples = xp.zeros((len(rows), len(self.centres)), bool) if lent is None else lent.seen[rows]
+        examples = (
+            xp.zeros((len(rows), len(self.centres)), bool) if lent is None else lent.seen[rows]
+        )
         reach, moves, step = Reach() if lent is None else lent.reach(some, examples), None, 1.0
         if self.season is not None:
             departures = readings.departures(rows, state.numbers[some] - self.centres)
@@ -116,7 +118,9 @@ class Neighbours(Stage):
         together = (state.gaps[some][:, self.partners] & (self.partners >= 0)).any(axis=2)
         return found._replace(kinds=found.kinds + N_KINDS * together)
 
-    def offer(self, state: FillState, readings: Readings, origins: Array, lent: _Lent | None) -> None:
+    def offer(
+        self, state: FillState, readings: Readings, origins: Array, lent: _Lent | None
+    ) -> None:
         xp, (n_rows, p), (source, *line) = state.backend.xp, state.values.shape, self.provides
         numeric = state.backend.to_device(state.layout.n_levels == 0)
         start, fills = xp.empty((n_rows, p)), state.filled.copy()
@@ -133,7 +137,9 @@ class Neighbours(Stage):
             for hint, own in zip(hints, found.hints, strict=True):
                 hint[part] = xp.where(self.useful, own, 0.0)
             before = fills[part][:, readings.categories]
-            fills[part][:, readings.categories] = xp.where(xp.isnan(found.levels), before, found.levels)
+            fills[part][:, readings.categories] = xp.where(
+                xp.isnan(found.levels), before, found.levels
+            )
         state.improve_start(source, start)
         state.estimates[source] = xp.where(numeric, state.start, fills)
         state.estimates.update(dict.fromkeys(line, state.clip(fills)))
@@ -157,7 +163,10 @@ class _Lent:
             xp.where(sides.has_after, sides.near.after - moments[:, None], NOWHERE),
             ~xp.isnan(readings.numbers[moments]),
         )
-        reaches, gaps = np.stack([*map(backend.to_host, real)], 2), backend.to_host(state.gaps[rows])
+        reaches, gaps = (
+            np.stack([*map(backend.to_host, real)], 2),
+            backend.to_host(state.gaps[rows]),
+        )
         table = np.ones((_REACHES, p, 3), np.int64)
         for column in np.flatnonzero(gaps.any(axis=0)):
             table[:, column] = rng.choice(reaches[gaps[:, column], column], _REACHES)
@@ -192,7 +201,9 @@ def _fit_moves(
     scores, is_category = (sample / scales).clip(-_FARTHEST, _FARTHEST), state.layout.n_levels > 0
     with one_thread():
         groups = [
-            ColumnGroup(c, fit_mixture(host, np.ascontiguousarray(scores[:, c]), is_category[c], rng))
+            ColumnGroup(
+                c, fit_mixture(host, np.ascontiguousarray(scores[:, c]), is_category[c], rng)
+            )
             for c in related_groups(scores, np.flatnonzero(state.layout.predictors))
         ]
     return move((scales, tuple(groups)), backend.to_device)
