@@ -42,6 +42,9 @@ class Filled:
     inapplicable: Mapping[Any, np.ndarray] = field(default_factory=dict)  # rows, by column
     notes: Mapping[str, int] = field(default_factory=dict)  # cells that are at odds with a rule
 
+    def __setstate__(self, state: dict[str, Any]) -> None:  # release 0.1.0 had fewer fields
+        vars(self).update({"inapplicable": {}, "notes": {}} | state)
+
     def warn(self) -> None:
         warn_of(self.notes)
         if self.n_unplaced:

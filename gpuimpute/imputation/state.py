@@ -110,6 +110,7 @@ class FillState:
     start: Array = None  # the hint that estimates each column best, for trees to correct
     numbers: Array = None  # `values` with each level as its score, on the scale of `start`
     centres: Array = None  # (p,): the means of `numbers`
+    beyond: Array = None  # fills outside the fitted range, which no model can give; else NaN
     links: Links = field(init=False)  # while fitting
     practice: Practice | None = None  # while fitting
     _given: Array = None  # `values` before wild cells were set aside
@@ -210,6 +211,8 @@ class FillState:
             blank &= ~self.order.placed[slice(None) if self.origins is None else self.origins]
         fallback = self.gaps & (~self.answered | blank[:, None])
         filled = xp.where(fallback, self.estimates[ROUGH], self.filled)
+        if self.beyond is not None:
+            filled = xp.where(xp.isnan(self.beyond), filled, self.beyond)
         if self._given is None:
             return filled, fallback
         gaps = xp.isnan(self._given)

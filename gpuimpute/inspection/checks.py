@@ -19,6 +19,7 @@ from gpuimpute.inspection.relations import relations
 from gpuimpute.inspection.sample import Finding, Sampled, take_sample
 from gpuimpute.inspection.series import keys
 from gpuimpute.inspection.values import odd_values
+from gpuimpute.parameters import checking_options
 from gpuimpute.rules.book import Rules
 from gpuimpute.rules.formula import parse
 from gpuimpute.rules.rule import ColumnRule
@@ -103,6 +104,7 @@ def describe(finding: Finding) -> str:
     return f"{finding.column!r}: {finding.message}{rule}"
 
 
+@checking_options
 def inspect(X: TableLike) -> Inspection:
     """Say what is odd about a table, each finding with its evidence and the rule that answers it.
 

@@ -145,7 +145,8 @@ class Rows:
             return restore(table, schema, filled, self.backend, to_fill)
         filled = self.enforce(filled, seed)
         left = self.gaps & xp.isnan(filled)
-        self.n_left, self.notes = self.backend.to_host(left.sum(axis=0)), self._notes(filled, left)
+        self.n_left = self.backend.to_host(left.sum(axis=0))
+        self.notes = self._notes(filled, left)
         schema, filled = widened(self.schema, filled, self.gaps & ~left, self.backend)
         staying = {
             self._positions[j]: table.xp.asarray(self.backend.to_host(left[:, j]))

@@ -14,6 +14,8 @@ Record = Mapping[Any, Any]
 
 
 def is_records(X: Any) -> bool:
+    if hasattr(X, "tocsr"):  # one of SciPy's sparse matrices is a dict
+        return False
     return isinstance(X, Mapping) or (
         isinstance(X, list | tuple) and bool(X) and isinstance(X[0], Mapping)
     )

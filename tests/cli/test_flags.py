@@ -63,7 +63,7 @@ def test_a_mode_refuses_the_flags_that_it_does_not_take(flag):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--method rough", "--report r.html", "--indicators", "--resume", "--workers 2"]
+    "flag", ["--method rough", "--save-model m", "--indicators", "--resume", "--workers 2"]
 )
 def test_draws_refuses_what_needs_a_model(command, flag):
     error = command(f"impute penguins.csv -o out.csv --draws 2 {flag}", status=2).err

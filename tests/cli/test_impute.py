@@ -29,7 +29,7 @@ def test_the_main_job_fills_every_gap_and_says_how_well(command):
     assert (after != "").all().all()
     assert after.where(before != "", "").equals(before)
     assert after["body_mass_g"].str.isdigit().all()
-    for phrase in ("Filled 19 of 19 gaps", "completely at random", "empty cell (19)", "seed 1"):
+    for phrase in ("Filled 19 of 19 gaps", "both are too low", "empty cell (19)", "seed 1"):
         assert phrase in result.out
     assert "Reading penguins.csv" in result.err
     assert "\x1b" not in result.out + result.err
@@ -153,7 +153,7 @@ def test_a_report_is_written(command):
         ("penguins.csv -o out.csv --mask out.csv", "is also -o"),
         ("penguins.csv -o out.csv --save-model penguins.csv", "is also the input"),
         ("penguins.csv -o nowhere/out.csv", "does not exist"),
-        ("penguins.csv -o out.xlsx", "name a .csv"),
+        ("penguins.csv -o out.xls", "name a .csv"),
         ("penguins.csv -o out.csv --target Species", "Did you mean 'species'?"),
         ("penguins.csv -o out.csv --columns sex,island", "Repeat --columns"),
         ("penguins.csv -o out.csv --method magic", "magic"),
@@ -169,7 +169,7 @@ def test_a_report_is_written(command):
     ],
 )
 def test_bad_input_gets_one_line_and_loses_nothing(command, arguments, message):
-    Path("ragged.csv").write_text("a,b\n1,2\n3\n")
+    Path("ragged.csv").write_text("a,b\n1,2\n3,4,5\n")
     Path("out.csv").write_text("earlier")
     before = {name: Path(name).read_bytes() for name in os.listdir()}
     result = command(f"impute -q {arguments}", status=2)

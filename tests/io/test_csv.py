@@ -59,9 +59,15 @@ def refill(path, fills, n_bytes=2**20, **options):
         ("a;b\n1,5;x\n{a};y\n2,5;{b}\n", {"decimal": ","}),
         ("Survey, 2024\n\na,b\n1.5,x\n{a},y\n2.5,{b}\n", {"skip_rows": 1}),
         ("a,b\n1.5,x\n{a},y\n2.5,{b}\n", {"encoding": "utf-16"}),
+        ("Survey\na;b\n1.5;x\n{a};y\n2.5;{b}\n", {}),
+        ("Survey,\n,\na,b\n1.5,x\n{a},y\n2.5,{b}\n", {}),
+        ("Survey, 2024\n\na;b\n1.5;x\n{a};y\n2.5;{b}\n", {}),
+        ("\ufeffsep=;\r\na;b\r\n1.5;x\r\n{a};y\r\n2.5;{b}\r\n", {}),
+        ("a,b\n1.5,x\n{a},y\n2.5,{b}\n,\nSource: ONS, 2024\n* estimated,\n", {}),
     ],
 )
 @pytest.mark.parametrize("n_bytes", [1, 2**20])
+@pytest.mark.filterwarnings("ignore:The notes below")
 def test_every_dialect_reads_the_same_and_changes_only_the_gaps(save, text, options, n_bytes):
     encoding = options.get("encoding", "utf-8")
     path = save(text.format(a="", b="NA").encode(encoding))
@@ -98,6 +104,21 @@ def test_observed_cells_are_written_as_typed(save):
             dt.datetime(2024, 1, 2, tzinfo=dt.UTC),
             "2024-01-02T02:00:00+02:00",
         ),
+        (['"$1,200.00"', "$5.50"], 1234.567, '"$1,234.60"'),
+        (["$5", "($7)", "-$3"], -2, "-$2"),
+        (["12%", "7.5%"], 9.87, "9.9%"),
+        (['"1 200,5 €"', '"7 €"'], 1000.0, '"1 000 €"'),
+        (['"1,200"', "950"], 1100, '"1,100"'),
+        (['"1,5"', '"2,25"'], 1.8, '"1,8"'),
+        (["18.10.2024", "01.02.2024"], dt.datetime(2024, 3, 4), "04.03.2024"),
+        (["10/18/2024", "1/2/2024"], dt.datetime(2024, 3, 4), "3/4/2024"),
+        (["18/10/24 9:05", "01/02/24 13:00"], dt.datetime(2024, 3, 4, 7), "04/03/24 7:00"),
+        (["18 Oct 2024", "01 May 2024"], dt.datetime(2024, 3, 4), "04 Mar 2024"),
+        (["01-May-24", "18-Oct-24"], dt.datetime(2024, 3, 4), "04-Mar-24"),
+        (['"May 1, 2024"', '"June 18, 2024"'], dt.datetime(2024, 3, 4), '"March 4, 2024"'),
+        (["2024/01/02"], dt.datetime(2024, 3, 4), "2024/03/04"),
+        (["0001-01-01", "9999-12-31"], dt.date(1, 1, 2), "0001-01-02"),
+        (["0001-01-01 00:00", "9999-12-31 23:59"], dt.datetime(9999, 12, 31), "9999-12-31 00:00"),
         (['"x"', '"y"'], "y", '"y"'),
         (["x", '"say ""a,b"""'], 'say "a,b"', '"say ""a,b"""'),
         ([' "x"', ' "y"'], '"y"', '"""y"""'),
@@ -117,7 +138,7 @@ def test_flags_read_grouped_digits_and_local_dates(save):
         "day": [dt.datetime(2024, 1, 31), dt.datetime(2024, 2, 1)],
     }
     filled = refill(path, {"sum": 1000.26, "day": dt.datetime(2024, 1, 31)}, **options)
-    assert filled.decode() == text + "1000,30;31.01.2024\n"
+    assert filled.decode() == text + "1.000,30;31.01.2024\n"
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -180,15 +201,14 @@ NUMBERS = "".join(f"{k},{k}.5\n" for k in range(30))
         (f"k,x\n\n{NUMBERS}1,oops\n", "a.csv", r"'x'.*row 31 \(line 33\) has 'oops'.*--na oops"),
         (f"k,x\n{NUMBERS}1,inf\n", "a.csv", "'x'.*'inf'.*--na inf"),
         ("k,x\n" + "1,-\n" * 99 + NUMBERS, "a.csv", "'x'.*--na -"),
-        ("a;b\n1,5;x\n2;y\n", "a.csv", "'1,5'.*--decimal ,"),
-        ('a,b\n"1,234.5",x\n2,y\n', "a.csv", "--thousands , --decimal ."),
-        ("a,b\n$5,x\n$7,y\n", "a.csv", "plain numbers"),
+        ("a;b\n1,500;x\n2,250;y\n", "a.csv", "--decimal ,.*--thousands ,"),
+        ("a;b\n1,5;x\n2.5;y\n", "a.csv", "decimal mark"),
+        ("a,b\n$5,x\n€7,y\n", "a.csv", "not all in one unit"),
+        ("a,b\n5%,x\n0.07,y\n", "a.csv", "not all in one unit"),
+        ("x\n1,5\n2,5\n", "a.csv", "decimal commas.*--sep"),
+        (",".join(["a"] * 40_000) + "\n", "a.csv", "40,000 columns"),
         ("d\n" + "2024-01-01\n" * 20 + "2024-02-30\n", "a.csv", "row 21.*'2024-02-30'"),
         ("a;b, kg\nx;1,5\ny;2,5\n", "a.csv", "could be ',' or ';'.*--sep"),
-        ("Survey\na;b\n" + "1;2\n" * 20, "a.csv", "line 2.*--skip-rows"),
-        ("Survey\na;b\n1;2\n", "a.csv", "line 2.*--skip-rows"),
-        ("Survey,,\na,b,c\nx,y,z\n", "a.csv", "title.*--skip-rows"),
-        ("a,b\n1,2\n3\n", "a.csv", "line 3: 1 cell"),
         ('a,b\n1,"x\ny"\n3,4,5\n', "a.csv", "line 4: 3 cell"),
         ('a,b\n1,"x\n2,y\n', "a.csv", "line 2.*not closed"),
         ("a,b\n1,café\n".encode("cp1252"), "a.csv", "--encoding"),
@@ -225,8 +245,55 @@ def test_categorical_is_the_way_out_of_a_stray_word(save):
         ("x\n" + "".join(f"{k}.5 mm\n" for k in range(30)), "units"),
         ("1.5,x\n2.5,y\n", "--no-header"),
         ("k,n\na,1\nb,2\nTotal,3\n", "holds sums"),
+        ("a,b\n1,2\n3\n", "end early, first at line 3"),
+        ("a;b\n950;x\n1.020;y\n", "--thousands \\."),
+        ("k,n,m\na,1,2\nb,2,3\nSource: ONS,,\n", "notes below the table"),
+        ("k,n,m\na,1,2\nb,2,3\nONS,,\n", "if it is a note"),
     ],
 )
 def test_a_doubtful_reading_is_never_silent(save, text, message):
     with pytest.warns(GpuImputeWarning, match=message):
         read_table(save(text))
+
+
+@pytest.mark.filterwarnings("ignore:.*end early")
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        ('"a","b"\n"r1",1,5\n"r2",NA,6\n', '"a","b"\n"r1",1,5\n"r2",1,6\n'),
+        ("b,a\n5,1,\n6,,\n", "b,a\n5,1,\n6,1,\n"),
+        ("b,c,a\r\n5,x,1\r\n6\r\n7,y", "b,c,a\r\n5,x,1\r\n6,,1\r\n7,y,1"),
+        ('a\tb\n1\t5\n"\t\t"\t6\n', "a\tb\n1\t5\n1\t6\n"),
+    ],
+    ids=["row names", "closing separators", "short rows", "a quoted separator as a gap"],
+)
+def test_rows_of_another_length_than_the_header(save, text, written):
+    assert refill(save(text), {"a": 1}).decode() == written
+
+
+def test_one_column_settles_how_the_others_are_meant(save):
+    table = read_table(save("a;b;c;d\n1,5;1.020;25/01/2024;03/04/2024\n2;950;;\n")).to_pylist()[0]
+    assert (table["b"], table["d"]) == (1020, dt.datetime(2024, 4, 3))
+
+
+def test_a_numeric_marker_matches_by_value_and_an_unmet_one_is_named(save):
+    path = save("a,b,c\n-99.00,-9.9E+01,099\n1.50,2,x\n-990,3,y\n")
+    with pytest.warns(GpuImputeWarning, match="--na 99 matches no cell"):
+        table = read_table(path, ReadOptions(na=["-99", "99"]))
+    assert [column.null_count for column in table.columns] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_kept"),
+    [
+        ("ZA NA US", True),
+        ('"south" "NA" "north"', True),
+        ('"ZA" NA "US"', False),
+        ("south NA north", False),
+    ],
+)
+def test_na_is_a_value_among_codes_or_in_quotes(save, cells, is_kept, recwarn):
+    path = save("k,land\n" + "".join(f"NA,{cell}\n" for cell in cells.split()) + "1,\n")
+    assert [column.null_count for column in read_table(path).columns] == [3, 2 - is_kept]
+    assert len(recwarn) == is_kept
+    assert read_table(path, ReadOptions(na=["NA"]))["land"].null_count == 2

@@ -31,26 +31,26 @@ def frame():
 
 
 def test_a_sorted_table_is_sampled_evenly(frame):
-    rows = sample_rows(as_table(frame), 1000, seed=0)
+    rows = sample_rows(as_table(frame), 1000, seed=0).rows
     assert len(set(rows)) == 1000
     assert stats.kstest(rows / N, "uniform").pvalue > 0.01
-    assert len(set(rows) & set(sample_rows(as_table(frame), 1000, seed=1))) < 120
+    assert len(set(rows) & set(sample_rows(as_table(frame), 1000, seed=1).rows)) < 120
 
 
 def test_rare_levels_values_and_gaps_are_in_the_sample(frame):
-    rows = sample_rows(as_table(frame), 200, seed=0, categorical=[5])
+    rows = sample_rows(as_table(frame), 200, seed=0, categorical=[5]).rows
     assert {N - 1, 77, 12_345, 999} <= set(rows)
     assert frame["sparse"].iloc[rows].notna().any()
 
 
 def test_many_levels_do_not_enlarge_the_sample():
     frame = pd.DataFrame({"id": [f"r{k}" for k in range(3000)]})
-    assert len(sample_rows(as_table(frame), 100, seed=0)) == 100
+    assert len(sample_rows(as_table(frame), 100, seed=0).rows) == 100
 
 
 @pytest.mark.parametrize("n_bytes", [20_000, 10**8])
 def test_chunks_of_a_file_give_the_sample_of_the_table_in_memory(frame, tmp_path, n_bytes):
     pq.write_table(pa.Table.from_pandas(frame), tmp_path / "in.parquet")
     with open_reader(tmp_path / "in.parquet") as source:
-        sample = read_sample(source, 300, 5, [5], n_bytes)
-    assert sample["row"].to_pylist() == sample_rows(as_table(frame), 300, 5, [5]).tolist()
+        sample, _ = read_sample(source, 300, 5, [5], n_bytes)
+    assert sample["row"].to_pylist() == sample_rows(as_table(frame), 300, 5, [5]).rows.tolist()

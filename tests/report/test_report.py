@@ -52,7 +52,7 @@ def test_the_page_keeps_text_as_typed_and_loads_nothing(tmp_path):
     assert "script" not in page.tags and all(a.startswith("data:") for a in page.addresses)
     assert {"<script>", "$x^$", "くちばし\\x01"} <= set(page.texts)
     assert "Filled 19 of 19 gaps in 344 rows and 7 columns." in page.texts
-    assert any(text.startswith("Caution: the gaps come in groups") for text in page.texts)
+    assert any(text.endswith("the errors are too low.") for text in page.texts)
     errors, gaps, distributions, *others = page.plots
     assert {"<script>", "$x^$"} <= errors and "$x^$ (0.6%)" in gaps and len(others) == 2
     assert {"$x^$", "_$\\m$", "</td>"} <= distributions

@@ -59,7 +59,7 @@ class Comparison:
     def __repr__(self) -> str:
         how = f"hiding {100 * self.rate:g}% of the observed cells ({self.mechanism.upper()})"
         if self.mechanism == "patterns":
-            how = f"giving {100 * self.rate:g}% of the rows the gaps of another row"
+            how = f"giving {100 * self.rate:g}% of the rows one of the table's patterns"
         return (
             f"{self.scores['repeat'].nunique()} repeats, each {how}. "
             "The rough fix has relative error 1.\n"

@@ -27,7 +27,7 @@ _MANY_LEVELS, _MOST_CATEGORIES = 12, 4
 # that knows the level work the value out.
 _FOLDS = 8
 _PRIOR_ROWS = np.array([np.inf, 100, 30, 10, 3, 1, 0.3, 0.03])
-_N_TERMS = 3
+_N_TERMS, _OFTEN_MISSING = 3, 0.02
 
 
 def large_categories(layout: Layout) -> list[int]:
@@ -125,6 +125,9 @@ class LevelsLearner(Learner):
         backend, xp, categories = state.backend, state.backend.xp, large_categories(state.layout)
         if not categories:
             return []
+        # A town that is often missing must not take the effects that its postcodes can always give.
+        shares = backend.to_host(state.gaps.sum(axis=0)) / len(state.gaps)
+        categories.sort(key=lambda column: shares[column] > _OFTEN_MISSING)
         with backend.stage("levels"):
             seed, numbers = spawn_seeds(state.seed, 1, LEVELS_STREAM)[0], state.numbers
             rows = corrections.rows_to_learn_from(state, seed)

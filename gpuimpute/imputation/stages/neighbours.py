@@ -143,6 +143,9 @@ class Neighbours(Stage):
         state.improve_start(source, start)
         state.estimates[source] = xp.where(numeric, state.start, fills)
         state.estimates.update(dict.fromkeys(line, state.clip(fills)))
+        if line:  # a series that has left the fitted range is followed by the line alone
+            outside = state.gaps & (xp.abs(fills - state.estimates[LINE]) > 1e-9)
+            state.beyond = xp.where(outside, fills, np.nan)
         state.hints[-1] = xp.where(self.useful, state.start, 0.0)
         state.hints += hints
 

@@ -8,6 +8,7 @@ import pytest
 
 import gpuimpute as gi
 from gpuimpute.backend.cpu.launcher import Threads
+from gpuimpute.imputation.stages import boosting
 
 FEW = {"n_estimators": 4, "max_iter": 2, "random_state": 3}
 IMPUTERS = {
@@ -97,7 +98,10 @@ def costs(cuda, counters, n_rows, n_columns, **options):
 
 
 @pytest.mark.parametrize("method", ["proximity", "auto"])
-def test_launches_do_not_grow_with_trees_or_columns(cuda, counters, method):
+def test_launches_do_not_grow_with_trees_or_columns(cuda, counters, method, monkeypatch):
+    # Boosting stops when it no longer gains, which depends on the values. Hold it to two rounds.
+    monkeypatch.setattr(boosting, "_ROUNDS", 2)
+    monkeypatch.setattr(boosting, "_LEAST_GAIN", -np.inf)
     few, many = (
         costs(cuda, counters, 60, n_columns, method=method, n_estimators=n_trees, max_iter=1)
         for n_trees, n_columns in ((2, 3), (12, 9))
@@ -118,12 +122,12 @@ def test_a_further_pass_copies_no_table(cuda, counters):
 
 @pytest.mark.parametrize("n_jobs", [1, 3])
 def test_work_on_the_host_keeps_to_n_jobs(cuda, penguins, monkeypatch, n_jobs):
-    counts, share = set(), Threads.share
+    counts, start = set(), Threads.__init__
 
     def counting(self, *args):
+        start(self, *args)
         counts.add(self.count)
-        share(self, *args)
 
-    monkeypatch.setattr(Threads, "share", counting)
+    monkeypatch.setattr(Threads, "__init__", counting)
     gi.AutoImputer(device="cuda", n_jobs=n_jobs, **FEW).fit(penguins.iloc[::4])
     assert counts == {n_jobs}

@@ -60,7 +60,7 @@ def test_ours_and_scikit_learns_on_the_same_cells(mechanism):
     assert result.best == relative.idxmin() and result.summary["behind_best"].iloc[0] == 0
     assert list(result.by_column.index) == list(X.columns)
     pd.testing.assert_frame_equal(result.by_column, again.by_column)
-    assert mechanism.upper() in repr(result)
+    assert mechanism in repr(result).lower()
     assert not hasattr(imputers["knn"], "n_features_in_")
 
 
@@ -85,7 +85,11 @@ def test_each_mechanism_depends_on_what_it_says():
         assert hidden.sum(axis=0).tolist() == [4000, 0]
         return [abs(shift) > 0.1 for shift in values[hidden[:, 0]].mean(axis=0)]
 
-    assert [shifts(name) for name in MECHANISMS] == [[False, False], [False, True], [True, False]]
+    assert [shifts(name) for name in MECHANISMS[:3]] == [
+        [False, False],
+        [False, True],
+        [True, False],
+    ]
 
 
 def test_under_mar_no_hidden_value_decides_the_mask():
