@@ -23,5 +23,6 @@ SUITES = (
     "resampling",
     "coverage",
     "best_splits",
+    "kernels",
     "gpu",
 )

@@ -1,12 +1,13 @@
 """Do pooled 95% intervals cover? `multiple_impute` beside mice, on simulated tables.
 
-mice's figures are kept, as they take half an hour. ``python -m bench.pooled`` measures them again.
+mice's figures are kept, as they take an hour. ``python -m bench.pooled [CASE ...]`` measures them.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -93,9 +94,9 @@ def render(result: dict[str, Any], folder: Path) -> str:
 
 def main() -> None:
     context = Context(ROOT / "examples", rscript=os.environ.get("BENCH_RSCRIPT", "Rscript"))
-    found = {}
-    for name, simulation in SIMULATIONS.items():
-        found[name] = {method: attempt(mice, context, simulation, method) for method in PEERS}
+    found = json.loads(MICE.read_text())
+    for name in sys.argv[1:] or SIMULATIONS:
+        found[name] = {peer: attempt(mice, context, SIMULATIONS[name], peer) for peer in PEERS}
         MICE.write_text(json.dumps(found, indent=1) + "\n")
 
 

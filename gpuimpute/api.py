@@ -43,7 +43,9 @@ def impute(
     """
     if is_dask(X):
         return impute_dask(X, target=target, method=method, **options)
-    return make_imputer(method, target=target, **options).fit_fill(X, keep_model=False).table
+    imputer = make_imputer(method, target=target, **options)
+    imputer._states_errors = False
+    return imputer.fit_fill(X, keep_model=False).table
 
 
 @checking_options

@@ -5,27 +5,56 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 
 import numpy as np
 
-from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Mixture, Pruning
+from gpuimpute.backend.types import (
+    Array,
+    Batch,
+    ClassRuns,
+    Forest,
+    LeafIndex,
+    Mixture,
+    Pruning,
+    Scales,
+)
 
 _stage_seconds: ContextVar[dict[str, float] | None] = ContextVar("stage_seconds", default=None)
+_outer_stage: ContextVar[str | None] = ContextVar("outer_stage", default=None)
 
 
 @contextmanager
 def record_stages() -> Iterator[dict[str, float]]:
-    """Collect the seconds spent in each `Backend.stage` that this thread runs in the block."""
+    """Collect the seconds that this thread spends in each stage, less those of stages within it."""
     seconds: dict[str, float] = defaultdict(float)
     token = _stage_seconds.set(seconds)
     try:
         yield seconds
     finally:
         _stage_seconds.reset(token)
+
+
+@contextmanager
+def stage(name: str, wait: Callable[[], object] = tuple) -> Iterator[None]:
+    """Name a stretch of work for `record_stages`. `wait` returns when a device has caught up."""
+    if (seconds := _stage_seconds.get()) is None:
+        yield
+        return
+    wait()
+    outer, token, start = _outer_stage.get(), _outer_stage.set(name), time.perf_counter()
+    try:
+        yield
+        wait()
+    finally:
+        _outer_stage.reset(token)
+    spent = time.perf_counter() - start
+    seconds[name] += spent
+    if outer is not None:
+        seconds[outer] -= spent
 
 
 class Backend(ABC):
@@ -56,13 +85,39 @@ class Backend(ABC):
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Name a stretch of work for profilers and `record_stages`. Stages do not nest."""
-        seconds = _stage_seconds.get()
-        start = time.perf_counter()
-        yield
-        if seconds is not None:
-            self.synchronize()
-            seconds[name] += time.perf_counter() - start
+        """Name a stretch of work for profilers and `record_stages`."""
+        with stage(name, self.synchronize):
+            yield
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """Return the bytes that new arrays can still take."""
+
+    @abstractmethod
+    def encode_floats(self, raw: np.ndarray, scales: Scales, out: Array) -> np.ndarray:
+        """Encode some columns of the host float64 `raw` into (n, p) `out`, held within FARTHEST.
+
+        Returns host (k,) bool: the columns that hold infinity.
+        """
+
+    @abstractmethod
+    def fill_floats(
+        self, raw: np.ndarray, scales: Scales, filled: Array
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a host copy of `raw` with the gaps of some columns decoded from `filled`.
+
+        Also returns host (k,) bool: the columns in which a gap got NaN.
+        """
+
+    @abstractmethod
+    def take_cells(
+        self, values: Array, columns: list[int], masks: list[np.ndarray]
+    ) -> list[np.ndarray]:
+        """Return ``values[mask, column]`` on the host, for each column and its host mask."""
+
+    @abstractmethod
+    def medians(self, values: Array, cells: Array) -> Array:
+        """Return the (p,) medians of (n, p) `values` over the bool `cells`; NaN for no cell."""
 
     @abstractmethod
     def bin_values(self, values: Array, edges: Array, gap_bins: Array) -> Array:

@@ -161,3 +161,18 @@ def entropy_table(max_weight: int) -> np.ndarray:
     """
     weight = np.arange(max_weight + 1, dtype=np.float64)
     return np.rint(weight * np.log(np.maximum(weight, 1)) * 2**20).astype(np.int64)
+
+
+# New rows far outside the fitted range are held here, so that sums of squares stay finite.
+FARTHEST = 2.0**64
+
+
+class Scales(NamedTuple):
+    """How k columns of a host matrix are encoded: (value - offset) * factor. Host (k,) arrays."""
+
+    sources: np.ndarray  # int64: where they are in the host matrix
+    columns: np.ndarray  # int64: and in the encoded one
+    offsets: np.ndarray
+    factors: np.ndarray
+    lows: np.ndarray  # the encoded range, to which fills are held
+    highs: np.ndarray

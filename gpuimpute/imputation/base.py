@@ -23,6 +23,7 @@ from gpuimpute.imputation.methods import (
     error_tables,
     fit_method,
     with_neighbours,
+    without_trial,
 )
 from gpuimpute.imputation.roles import Description, Roles
 from gpuimpute.imputation.sampling import rows_to_fit
@@ -86,6 +87,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
     rules: RulesLike = None
     # How the fitted file spelled each column, so that new files are read and filled alike.
     csv_styles_: dict[str, Fields] | None = None
+    _states_errors = True  # if nobody can read `errors_`, the rough fix needs no trial
 
     def learners(self, state: FillState) -> list[Learner]:
         """The method: the steps that are to fill `state`, in order."""
@@ -276,12 +278,13 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         state.for_new_rows, state.wanted = keep_model or sample is not table, description.wanted
         state.extra = extra if extra is not None and extra.any() else None
         state.order = description.order(rows)
-        with show_progress(self.verbose):
+        with show_progress(self.verbose), backend.stage("combine"):
             if state.wanted.any():
                 fitted = self._fit_method(state)
             else:
                 fitted = fit_method([RoughLearner()], state) if state.values.size else NOTHING
                 state.estimates.setdefault(ROUGH, state.values)
+            done = _Done(rows, state.order, *state.finish())
         if keep_model:
             with backend.stage("copy"):
                 self.stages_ = move(fitted.stages, backend.to_host)
@@ -290,10 +293,11 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         self.n_iter_ = fitted.n_iter
         self.errors_, self.unlike_ = error_tables(description, fitted, gap_counts)
         if self.time is None and len(fitted.stages) > 1:
-            self._suggest_time(description.rules.view(table, schema))
+            with backend.stage("inspect"):
+                self._suggest_time(description.rules.view(table, schema))
         history = pd.DataFrame({"relative_error": fitted.history}, dtype=float)
         self.history_ = history.rename_axis("pass")
-        return _Done(rows, state.order, *state.finish())
+        return done
 
     def _suggest_time(self, view: Table) -> None:
         modelled, errors = self.schema_.modelled, self.errors_.itertuples()
@@ -308,6 +312,8 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
 
     def _fit_method(self, state: FillState) -> FittedMethod:
         learners = self.learners(state)
+        if not self._states_errors and len(learners) == 1 and state.order is None:
+            return without_trial(learners[0].fit(state), state, ROUGH.name, 1)
         return fit_method(
             learners if state.order is None else with_neighbours(learners, state), state
         )
@@ -331,10 +337,13 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         check_fill(backend, table.n_rows, len(description.layout.n_levels), self.has_keys)
         rows, stages = description.rows(table, backend), self._stages_on(backend)
         values, order = description.encode(rows, labels), description.order(rows)
-        fallback = run_stages(stages, description.layout, values, order, backend)
-        return _Done(rows, order, values, fallback)
+        with backend.stage("combine"):
+            return _Done(
+                rows, order, *run_stages(stages, description.layout, values, order, backend)
+            )
 
     def _write(self, done: _Done) -> Filled:
         indicated = self.indicated_ if self.add_indicator else []
         rows, order, filled, fallback = done
-        return write_fills(rows, self.description_, filled, fallback, order, indicated)
+        with rows.backend.stage("restore"):
+            return write_fills(rows, self.description_, filled, fallback, order, indicated)

@@ -16,6 +16,7 @@ from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.series.readings import Readings
 from gpuimpute.imputation.stages.base import Stage
 from gpuimpute.imputation.stages.neighbours import Neighbours
+from gpuimpute.imputation.stages.rough import RoughFix
 from gpuimpute.imputation.state import FillState, Layout
 from gpuimpute.progress import warn_caller
 from gpuimpute.rules.rows import Rows, warn_of
@@ -53,9 +54,14 @@ class Filled:
 
 def run_stages(
     stages: list[Stage], layout: Layout, values: Array, order: Order | None, backend: Backend
-) -> Array:
-    """Fill (n, p) `values` in place, a chunk at a time; return which cells got the rough fix."""
+) -> tuple[Array, Array]:
+    """Return (n, p) fills, valid in the gaps, and the cells that got the rough fix.
+
+    `values` is overwritten, a chunk at a time.
+    """
     xp, last = backend.xp, [stage for stage in stages if stage.takes_all_rows]
+    if len(stages) == 1 and isinstance(stages[0], RoughFix):  # it needs no workspace
+        return xp.broadcast_to(stages[0].fills, values.shape), xp.isnan(values)
     n_trees = max((stage.n_trees for stage in stages), default=0)
     step = max(1, backend.budget // (_BYTES_A_CELL * values.shape[1] + _BYTES_A_TREE * n_trees + 1))
     readings = None if order is None else _survey(stages, layout, values, order, step)
@@ -73,7 +79,7 @@ def run_stages(
         for stage in last:
             stage.run(whole)
         values[...] = whole.filled
-    return fallback
+    return values, fallback
 
 
 def _survey(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from gpuimpute.backend import Backend
-from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.errors import MemoryLimitError
 
 # Traced peaks, rounded down: a job that would fit must not be refused.
@@ -14,17 +13,10 @@ FILL_BYTES_A_CELL = 17  # the matrix, the fallback flags and the filled copy
 NEIGHBOUR_BYTES_A_CELL = 70
 
 
-def _free(backend: Backend) -> tuple[int, str]:
-    if backend.name == "cpu":
-        return free_host_memory(), "memory"
-    pooled = backend.xp.get_default_memory_pool().free_bytes()
-    return backend.xp.cuda.Device().mem_info[0] + pooled, "GPU memory"
-
-
 def _check(backend: Backend, job: str, n_rows: int, needed: int, way_out: str) -> None:
     # Asking costs more than filling a small table does.
     if needed > 2**24:
-        free, where = _free(backend)
+        free, where = backend.free_memory(), "memory" if backend.name == "cpu" else "GPU memory"
         if needed > free:
             raise MemoryLimitError(
                 f"{job} needs about {needed / 1e9:,.2f} GB of {where}, and {free / 1e9:,.2f} GB "

@@ -51,12 +51,19 @@ def with_neighbours(learners: list[Learner], state: FillState) -> list[Learner]:
     return [*learners[:place], NeighboursLearner(), *learners[place:], *blend, GroupValuesLearner()]
 
 
+def without_trial(stages: list[Stage], state: FillState, name: str, n_iter: int) -> FittedMethod:
+    p = len(state.layout.n_levels)
+    return FittedMethod(stages, [name] * p, n_iter, *np.full((2, p), np.nan))
+
+
 def fit_method(learners: list[Learner], state: FillState) -> FittedMethod:
     """Fill `state`, and return the stages that did it."""
     stages = [stage for learner in learners for stage in learner.prepare(state)]
     logger.info("Trying the method on hidden cells")
-    state.links, practises = find_links(state), any(learner.practises for learner in learners)
-    trial = start_trial(state, practises)
+    practises = any(learner.practises for learner in learners)
+    with state.backend.stage("hide"):
+        state.links = find_links(state)
+        trial = start_trial(state, practises)
     for learner in learners:
         learner.rehearse(trial)
     rough = trial.rough_fills

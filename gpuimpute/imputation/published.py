@@ -9,11 +9,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.imputers import RoughImputer, uses_cuml
-from gpuimpute.imputation.methods import FittedMethod
+from gpuimpute.imputation.methods import FittedMethod, without_trial
 from gpuimpute.imputation.stages.proximity import PassesLearner, ProximitySettings
 from gpuimpute.imputation.stages.rough import RoughLearner
 from gpuimpute.imputation.state import FillState
@@ -55,8 +53,8 @@ class _Published(RoughImputer):
             self.settings, cuml=uses_cuml(self.forest, state.backend, lacking, False)
         )
         passes = PassesLearner(settings, self.n_estimators, self.max_iter, False, self.n_estimators)
-        stages, p = RoughLearner().fit(state) + passes.fit(state), len(state.layout.n_levels)
-        return FittedMethod(stages, ["proximity"] * p, self.max_iter, *np.full((2, p), np.nan))
+        stages = RoughLearner().fit(state) + passes.fit(state)
+        return without_trial(stages, state, "proximity", self.max_iter)
 
     def run(self, X: TableLike, y: TableLike = None) -> TableLike:
         return self.fit_fill(X, y, keep_model=False).table

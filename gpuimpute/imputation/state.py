@@ -210,7 +210,8 @@ class FillState:
         if self.order is not None:
             blank &= ~self.order.placed[slice(None) if self.origins is None else self.origins]
         fallback = self.gaps & (~self.answered | blank[:, None])
-        filled = xp.where(fallback, self.estimates[ROUGH], self.filled)
+        filled, rough = self.filled, self.estimates[ROUGH]
+        filled = filled if filled is rough else xp.where(fallback, rough, filled)
         if self.beyond is not None:
             filled = xp.where(xp.isnan(self.beyond), filled, self.beyond)
         if self._given is None:

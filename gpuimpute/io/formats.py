@@ -13,6 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from gpuimpute.backend.base import stage
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
 from gpuimpute.io.base import Expected, Format, Reader, Write, Writing
@@ -81,8 +82,10 @@ def _open_stored(url: str, label: str, options: ReadOptions, expected: Expected)
     kind = PARQUET if is_folder else _input_format(url, label, start)
     if options.sheet is not None and kind is not WORKBOOK:
         raise InputError(f"{mention('sheet')} needs a workbook, but {label} is {kind.name}.")
-    reader = FolderReader(url) if is_folder else kind.reader(url, label, options, expected)
-    reader.format = kind
+    with stage("read"):
+        reader = FolderReader(url) if is_folder else kind.reader(url, label, options, expected)
+    for one in (reader, *getattr(reader, "parts", {}).values()):
+        one.format = kind
     if options.na and not isinstance(reader, CsvReader):
         warn_caller(
             f"{mention('na')} does not apply to {kind.name}. List the codes under missing in "

@@ -86,12 +86,19 @@ def _local_cluster(n_workers: int | None, device: str) -> Any:
         raise DeviceError("--device cuda: this machine has no GPU. Pass --device cpu.")
     try:
         from dask_cuda import LocalCUDACluster
+        from dask_cuda.utils import get_n_gpus
     except ImportError as error:
         raise DeviceError(
-            "--workers on GPUs needs dask-cuda: install 'gpuimpute[dask-cuda]', "
-            "or pass --device cpu."
+            f"--workers on GPUs needs dask-cuda ({error}): install 'gpuimpute[dask-cuda12]' or "
+            "'gpuimpute[dask-cuda13]' to suit your CUDA version, or pass --device cpu."
         ) from error
-    return LocalCUDACluster(**options)
+    if n_workers is not None and n_workers > (n_gpus := get_n_gpus()):
+        raise InputError(
+            f"--workers {n_workers} needs a GPU for each worker, and {n_gpus} can be seen. "
+            f"Pass --workers {n_gpus}, or --device cpu."
+        )
+    # Its default would give the worker that fits only a share of the host's memory.
+    return LocalCUDACluster(memory_limit=0, **options)
 
 
 class _Model(WorkerPlugin):

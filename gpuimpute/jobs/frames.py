@@ -55,7 +55,9 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
         ]
     fitted = delayed(run_alone)(_fit, imputer, delayed(concat)(pieces), extra).persist()
     added = reissue(delayed(_without_model)(fitted).compute())
-    meta = concat([meta, added.set_axis(meta.index)], axis=1) if added.shape[1] else meta
+    if added.shape[1]:
+        added.index = meta.index  # cuDF has no set_axis
+        meta = concat([meta, added], axis=1)
 
     if whole:
         filled = [delayed(_slice)(fitted, starts[k], starts[k + 1]) for k in range(len(parts))]

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuimpute.backend import parse_memory
+from gpuimpute.backend.base import stage
 from gpuimpute.errors import GpuImputeError
 from gpuimpute.io.base import CHUNK_BYTES, Chunk, Reader
 from gpuimpute.io.formats import open_writer
@@ -91,13 +92,14 @@ def read_sample(
 ) -> tuple[pa.Table, np.ndarray]:
     """Read the rows that `sample_rows` would choose from the whole input, with its `extra`."""
     logger.info("Choosing %s of %s rows to fit on", f"{max_rows:,}", f"{reader.n_rows:,}")
-    covers = merge_rare_rows(
-        find_rare_rows(as_table(table), start, seed, categorical)
-        for start, table in _numbered(reader, n_bytes)
-    )
-    rows, extra = choose_rows(covers, reader.n_rows, max_rows, seed)
-    pieces = (take_rows(table, start, rows) for start, table in _numbered(reader, n_bytes))
-    return pa.concat_tables(pieces).combine_chunks(), extra
+    with stage("sample"):
+        covers = merge_rare_rows(
+            find_rare_rows(as_table(table), start, seed, categorical)
+            for start, table in _numbered(reader, n_bytes)
+        )
+        rows, extra = choose_rows(covers, reader.n_rows, max_rows, seed)
+        pieces = (take_rows(table, start, rows) for start, table in _numbered(reader, n_bytes))
+        return pa.concat_tables(pieces).combine_chunks(), extra
 
 
 def take_rows(piece: Any, start: int, rows: np.ndarray) -> Any:
@@ -108,7 +110,7 @@ def take_rows(piece: Any, start: int, rows: np.ndarray) -> Any:
 
 def _numbered(reader: Reader, n_bytes: int) -> Iterator[tuple[int, pa.Table]]:
     start = 0
-    for chunk in reader.chunks(n_bytes):
+    for chunk in _timed(reader.chunks(n_bytes)):
         yield start, chunk.table
         start += len(chunk.table)
 
@@ -141,6 +143,15 @@ def count_novelties(counts: FillCounts, imputer: Any, table: pa.Table) -> None:
     counts.count_novelties(view, imputer.schema_)
 
 
+def _timed(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    while True:
+        with stage("read"):
+            chunk = next(chunks, None)
+        if chunk is None:
+            return
+        yield chunk
+
+
 def filler_of(imputer: Any) -> ChunkFiller:
     """Fill chunks in this process."""
     return lambda chunks, _: ((c, *fill_table(imputer, c.table)) for c in chunks)
@@ -169,7 +180,7 @@ def fill_file(
 ) -> FillCounts:
     """Fill `reader` into one file."""
     counts, mask = FillCounts(n_files=1), output.mask
-    with ExitStack() as stack:
+    with stage("write"), ExitStack() as stack:
         # The output is finished last, so that its presence vouches for the mask.
         write = stack.enter_context(
             open_writer(
@@ -177,7 +188,7 @@ def fill_file(
             )
         )
         write_mask = mask and stack.enter_context(open_writer(mask, reader, as_typed=False))
-        for chunk, filled, counted in filler(reader.chunks(output.n_bytes), first_row):
+        for chunk, filled, counted in filler(_timed(reader.chunks(output.n_bytes)), first_row):
             table = chunk.table
             for j, locked in chunk.locked.items():
                 filled = filled.set_column(j, filled.field(j), pc.if_else(locked, None, filled[j]))

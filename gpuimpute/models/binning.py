@@ -12,7 +12,7 @@ from gpuimpute.tags import stored
 
 MAX_EDGES = N_BINS - 2
 _SAMPLE_ROWS = 2**16  # edges come from at most this many rows, evenly spaced
-_SAMPLE_CELLS = 2**23
+_SAMPLE_CELLS = 2**21
 
 
 @stored("binning")
@@ -41,14 +41,14 @@ def fit_binning(
     scale that mixes rank with `even_share` of value. In the numeric columns of (p,) bool `apart`,
     empty bins lie between the values and the gaps, so that a random cut often parts the two.
     """
-    with backend.stage("bin"):
+    with backend.stage("bin edges"):
         n_rows, n_columns = values.shape
         most = min(_SAMPLE_ROWS, max(2**12, _SAMPLE_CELLS // max(n_columns, 1)))
         if n_rows > most:
             # Steps of the golden ratio cover the rows evenly, and fall in with no period in them.
             rows = np.sort((np.arange(most) * 0.6180339887498949 % 1 * n_rows).astype(np.int64))
             values = values[backend.to_device(rows)]
-        ordered = np.sort(backend.to_host(values).T, axis=1)
+        ordered = backend.to_host(backend.xp.sort(backend.xp.ascontiguousarray(values.T), axis=1))
         edges = np.full((n_columns, N_BINS - 1), np.inf)
         gap_bins = np.empty(n_columns, np.uint8)
         for column, levels in enumerate(n_levels):

@@ -16,6 +16,7 @@ from gpuimpute.backend.types import (
     MAX_TREES,
     MIXTURE_COLUMNS,
     N_BINS,
+    NO_COMPONENT,
     RIGHT,
     RULE,
     SUBSET_RULE,
@@ -92,6 +93,7 @@ def check_mixture(mixture: Mixture, d: int) -> None:
     require(1 <= d <= MIXTURE_COLUMNS and n_blocks, "size of a mixture")
     check_finite(mixture.precisions, (n_blocks, d, d, _COMPONENTS), "precisions")
     check_finite(mixture.log_weights, (n_blocks, _COMPONENTS), "weights of a mixture")
+    require((mixture.log_weights > NO_COMPONENT).any(), "weights of a mixture")
 
 
 def check_binning(binning: Binning, n_columns: int) -> None:

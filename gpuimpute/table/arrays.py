@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from gpuimpute.errors import InputError
 from gpuimpute.table.arrow import arrow_values, read_arrow
-from gpuimpute.table.base import NANOSECONDS, Cells, Change, Table
+from gpuimpute.table.base import NANOSECONDS, Cells, Change, Floats, Table
 
 # Python objects that Arrow knows how to turn into numbers.
 _BOXED = ("date", "datetime", "datetime64", "timedelta", "timedelta64", "time", "decimal")
@@ -127,7 +127,19 @@ class ArrayTable(Table):
     def gaps(self) -> np.ndarray:
         return self.to_host(self._missing())
 
+    def _floats(self) -> Floats | None:
+        if self.xp is not np or self._masked or self._data.dtype != np.float64:
+            return None
+        return Floats(list(range(self.n_columns)), self._data)
+
+    def _write_floats(
+        self, matrix: np.ndarray, written: list[int], changes: dict[int, Change]
+    ) -> Any:
+        return self._change(matrix.astype(self._dtype_for(changes), copy=False), changes)
+
     def gap_counts(self) -> np.ndarray:
+        if self.floats:
+            return self.floats.gap_counts.copy()
         return self.to_host(self._missing().sum(axis=0)).astype(np.int64)
 
     def _dtype_for(self, changes: dict[int, Change]) -> Any:
@@ -145,7 +157,9 @@ class ArrayTable(Table):
         return dtype
 
     def _write(self, changes: dict[int, Change]) -> Any:
-        filled = self._data.astype(self._dtype_for(changes))
+        return self._change(self._data.astype(self._dtype_for(changes)), changes)
+
+    def _change(self, filled: Any, changes: dict[int, Change]) -> Any:
         for position, change in changes.items():
             write_array(filled[:, position], change, self.xp)
         if not self._masked:

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuimpute.table.base import NANOSECONDS, Cells, Change, Table
+from gpuimpute.table.base import NANOSECONDS, Cells, Change, Floats, Table
 
 
 def _is_text(dtype: pa.DataType) -> bool:
@@ -147,6 +147,22 @@ class ArrowTable(Table):
     def _build(self, columns: list[Any], fields: list[pa.Field]) -> Any:
         schema = pa.schema(fields, self._frame.schema.metadata)
         return type(self._frame).from_arrays(columns, schema=schema)
+
+    def _floats(self) -> Floats:
+        positions = [at for at, kind in enumerate(self._frame.schema.types) if kind == pa.float64()]
+        matrix = np.empty((self.n_rows, len(positions)), order="F")
+        for place, position in enumerate(positions):
+            matrix[:, place] = self._frame.column(position).to_numpy(zero_copy_only=False)
+        return Floats(positions, matrix)
+
+    def _write_floats(
+        self, matrix: np.ndarray, written: list[int], changes: dict[int, Change]
+    ) -> Any:
+        assert self.floats is not None
+        columns = list(self._frame.columns)
+        for position in written:
+            columns[position] = pa.array(matrix[:, self.floats.places[position]])
+        return self._like(self._build(columns, list(self._frame.schema)))._write(changes)
 
     def _write(self, changes: dict[int, Change]) -> Any:
         columns, fields = list(self._frame.columns), list(self._frame.schema)

@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,8 @@ TableLike = Any
 NUMBERS = ("float", "integer")
 TIMES = ("datetime", "duration", "time")
 LABELS = ("text", "boolean", "category", "object")
+
+MATRIX_ROWS = 256  # with fewer, columns are quicker to take one by one than as `Floats`
 
 NANOSECONDS = {
     "D": 86_400 * 10**9,
@@ -86,6 +89,33 @@ class Change:
         return np.fromiter(self.labels, dtype=object, count=len(self.labels))[self.values]
 
 
+@dataclass
+class Floats:
+    """The float64 columns of a host table as one matrix, so that one pass serves them all."""
+
+    positions: list[int]
+    matrix: np.ndarray  # (n, k), in either order; NaN is a gap
+
+    @cached_property
+    def places(self) -> dict[int, int]:
+        return {position: place for place, position in enumerate(self.positions)}
+
+    @cached_property
+    def gap_counts(self) -> np.ndarray:
+        # Bytes add up many at a time, and a block this short cannot overflow them.
+        counts = np.zeros(len(self.positions), np.int64)
+        step = 255 if self.matrix.flags.c_contiguous else 2**14
+        for first in range(0, len(self.matrix), step):
+            gaps = np.isnan(self.matrix[first : first + step]).view(np.uint8)
+            counts += gaps.sum(axis=0, dtype=np.min_scalar_type(step))
+        return counts
+
+    @cached_property
+    def ranges(self) -> list[list[float]]:
+        """Each column's least and greatest value, or NaN."""
+        return np.transpose([end.reduce(self.matrix) for end in (np.fmin, np.fmax)]).tolist()  # type: ignore[no-any-return]
+
+
 def portable(value: Any) -> Any:
     """The form in which a level or column label is matched and stored: JSON's scalars."""
     if isinstance(value, np.bool_ | np.integer | np.floating | np.str_):
@@ -124,6 +154,20 @@ class Table(ABC):
     @abstractmethod
     def _append(self, names: list[Any], flags: list[Any]) -> Any: ...
 
+    @cached_property
+    def floats(self) -> Floats | None:
+        found = self._floats() if self.n_rows >= MATRIX_ROWS else None
+        return found if found and found.positions else None
+
+    def _floats(self) -> Floats | None:
+        return None
+
+    def _write_floats(
+        self, matrix: np.ndarray, written: list[int], changes: dict[int, Change]
+    ) -> Any:
+        """`_write`, with the columns at `written` taken from a filled copy of `floats.matrix`."""
+        raise NotImplementedError
+
     def missing(self, position: int) -> Any:
         """The gaps of one column, as a bool array of shape (n,) on the table's device."""
         return self.read(position).missing
@@ -142,9 +186,11 @@ class Table(ABC):
         vector._unwrap = unwrap
         return vector
 
-    def write(self, changes: dict[int, Change]) -> Any:
+    def write(
+        self, changes: dict[int, Change], floats: tuple[np.ndarray, list[int]] | None = None
+    ) -> Any:
         """A copy of the container with ``changes``, which are keyed by position."""
-        frame = self._write(changes)
+        frame = self._write(changes) if floats is None else self._write_floats(*floats, changes)
         return frame if self._unwrap is None else self._unwrap(frame)
 
     def take(self, rows: Any) -> Self:
@@ -205,7 +251,13 @@ class Table(ABC):
 
     def gap_counts(self) -> np.ndarray:
         """The number of gaps in each column, as int64 of shape (n_columns,)."""
-        counts = [int(self.xp.count_nonzero(self.missing(j))) for j in range(self.n_columns)]
+        floats = self.floats
+        counts = [
+            floats.gap_counts[floats.places[j]]
+            if floats and j in floats.places
+            else int(self.xp.count_nonzero(self.missing(j)))
+            for j in range(self.n_columns)
+        ]
         return np.array(counts, dtype=np.int64)
 
     def with_indicators(

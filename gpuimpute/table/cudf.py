@@ -35,7 +35,9 @@ def _read(series: Any) -> Cells:
         values = series.fillna(0).astype(_numpy_dtype(series)).to_cupy()
         return Cells("float" if dtype.kind == "f" else "integer", values, missing)
     if dtype.kind == "b":
-        return Cells("boolean", series.astype("int8").fillna(0).to_cupy(), missing, [False, True])
+        return Cells(
+            "boolean", series.fillna(False).astype("int8").to_cupy(), missing, [False, True]
+        )
     if dtype.kind in "Mm":
         naive = _naive(series)
         return Cells(

@@ -1,11 +1,13 @@
 """From a table to the encoded matrix, using the schema alone."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpuimpute.backend.types import FARTHEST, Scales
 from gpuimpute.errors import InputError
 from gpuimpute.table.base import LABELS, NANOSECONDS, NUMBERS, TIMES, Cells, Table, portable
 from gpuimpute.table.inference import first_row, is_numeral, refuse_infinity
@@ -13,9 +15,6 @@ from gpuimpute.table.schema import Column, Schema, portable_name
 
 if TYPE_CHECKING:
     from gpuimpute.backend import Backend
-
-# New rows far outside the fitted range are held here, so that sums of squares stay finite.
-FARTHEST = 2.0**64
 
 
 def align(table: Table, schema: Schema) -> list[int]:
@@ -55,12 +54,43 @@ def encode(table: Table, schema: Schema, backend: "Backend") -> Any:
 
     A gap or an unseen level is NaN.
     """
-    positions = align(table, schema)
-    matrix = table.xp.empty((table.n_rows, len(schema.modelled)), dtype=np.float64)
-    for j, column in enumerate(schema.modelled):
-        position = positions[column.position]
-        matrix[:, j] = _encode_column(table, position, table.read(position), column)
-    return backend.to_device(table.to_host(matrix) if backend.name == "cpu" else matrix)
+    positions, (n, p), xp = align(table, schema), (table.n_rows, len(schema.modelled)), table.xp
+    with backend.stage("encode"):
+        scales, rest = float_scales(table, schema, positions, range(p))
+        matrix = (xp if scales is None else backend.xp).empty((n, p))
+        if scales is not None and table.floats is not None:
+            for source in scales.sources[
+                backend.encode_floats(table.floats.matrix, scales, matrix)
+            ]:
+                position = table.floats.positions[source]
+                refuse_infinity(table, position, table.read(position))
+        # Columns that stay on the host while the matrix is on a GPU go up together.
+        apart = scales is not None and backend.name != "cpu"
+        target = np.empty((len(rest), n)).T if apart else matrix
+        for place, j in enumerate(rest):
+            position = positions[schema.modelled[j].position]
+            encoded = _encode_column(table, position, table.read(position), schema.modelled[j])
+            target[:, place if apart else j] = encoded
+        if apart and rest:
+            matrix[:, backend.to_device(np.array(rest))] = backend.to_device(target.T).T
+        return backend.to_device(matrix)
+
+
+def float_scales(
+    table: Table, schema: Schema, positions: list[int], columns: Iterable[int]
+) -> tuple[Scales | None, list[int]]:
+    """Part some modelled `columns` into those that `Table.floats` serves, and the rest."""
+    places, found, rest = table.floats.places if table.floats else {}, [], []
+    for j in columns:
+        column = schema.modelled[j]
+        if column.kind == "float" and (place := places.get(positions[column.position])) is not None:
+            found.append((place, j, column.offset, column.factor, column.low, column.high))
+        else:
+            rest.append(j)
+    if not found:
+        return None, rest
+    parts = np.array(found, np.float64).T.copy()
+    return Scales(*parts[:2].astype(np.int64), *parts[2:]), rest
 
 
 def _encode_column(table: Table, position: int, cells: Cells, column: Column) -> Any:
@@ -170,9 +200,13 @@ class Novelty:
 
 def novelties(table: Table, schema: Schema) -> list[Novelty]:
     """One entry for each modelled column that has unseen levels or values out of range."""
-    positions, found = align(table, schema), []
+    positions, found, floats = align(table, schema), [], table.floats
     for column in schema.modelled:
         position = positions[column.position]
+        if floats and column.kind == "float" and position in floats.places:
+            low, high = floats.ranges[floats.places[position]]
+            if column.minimum <= low and high <= column.maximum:
+                continue
         cells = table.read(position)
         encoded = _encode_column(table, position, cells, column)
         unseen: dict[Any, int] = {}

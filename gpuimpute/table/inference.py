@@ -86,6 +86,10 @@ def infer_schema(
 def _describe(
     table: Table, position: int, *, categorical: bool | None, keep: bool, is_label: bool
 ) -> dict[str, Any]:
+    if (floats := table.floats) and position in floats.places and not (categorical or is_label):
+        low, high = floats.ranges[floats.places[position]]
+        if math.isfinite(low) and math.isfinite(high) and (low, high) != (0, 1):
+            return {"kind": "float", "minimum": low, "maximum": high}
     cells, name, xp = table.read(position), table.name_of(position), table.xp
     if cells.kind == "unsupported":
         return {"kind": "skipped", "reason": "unsupported"}

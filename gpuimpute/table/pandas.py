@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from gpuimpute.table.arrays import read_array, write_array
 from gpuimpute.table.arrow import missing_in_arrow, read_arrow, write_arrow
-from gpuimpute.table.base import Cells, Change, Table
+from gpuimpute.table.base import Cells, Change, Floats, Table
 
 _NULLABLE_NUMBERS = (pd.arrays.IntegerArray, pd.arrays.FloatingArray)
 
@@ -96,16 +96,32 @@ class PandasTable(Table):
             return _read(array).missing
         return np.asarray(pd.isna(array))
 
-    def _write(self, changes: dict[int, Change]) -> Any:
-        frame = self._frame.copy(deep=False)
-        for position, change in changes.items():
-            filled = _write(self._arrays[position], change)
-            if filled.dtype == object:
-                # A bare object array would be inferred as text or dates.
-                filled = pd.Series(filled, index=frame.index, dtype=object, copy=False)
-            frame.isetitem(position, filled)
-        # The copy parts from the caller's memory, and joins the blocks that were just split.
-        return frame.copy()
+    def _floats(self) -> Floats:
+        positions = [at for at, array in enumerate(self._arrays) if array.dtype == np.float64]
+        frame = self._frame if len(positions) == self.n_columns else self._select(positions)
+        return Floats(positions, frame.to_numpy(np.float64))
+
+    def _write_floats(
+        self, matrix: np.ndarray, written: list[int], changes: dict[int, Change]
+    ) -> Any:
+        assert self.floats is not None
+        if matrix.shape[1] == self.n_columns and not changes:
+            return self._labelled(self._frame._constructor(matrix, copy=False))
+        return self._write(changes, {at: matrix[:, self.floats.places[at]] for at in written})
+
+    def _write(self, changes: dict[int, Change], whole: dict[int, Any] | None = None) -> Any:
+        columns = dict(enumerate(self._arrays)) | (whole or {})
+        for position, array in columns.items():
+            array = _write(array, changes[position]) if position in changes else array
+            # A bare object array would be inferred as text or dates.
+            columns[position] = pd.Series(array, dtype=object) if array.dtype == object else array
+        return self._labelled(
+            self._frame._constructor(columns, pd.RangeIndex(self.n_rows), copy=True)
+        )
+
+    def _labelled(self, frame: pd.DataFrame) -> pd.DataFrame:
+        frame.index, frame.columns = self._frame.index.view(), self._frame.columns.view()
+        return frame.__finalize__(self._frame, method="copy")
 
     def _take(self, rows: np.ndarray) -> Any:
         return self._frame.take(rows)

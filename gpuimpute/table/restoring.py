@@ -10,7 +10,7 @@ import pandas as pd
 
 from gpuimpute.errors import GpuImputeError, InputError
 from gpuimpute.table.base import LABELS, NANOSECONDS, NUMBERS, Cells, Change, Table, portable
-from gpuimpute.table.encoding import align
+from gpuimpute.table.encoding import align, float_scales
 from gpuimpute.table.schema import Column, Schema
 
 if TYPE_CHECKING:
@@ -32,21 +32,31 @@ def restore(
     columns : indices into ``schema.modelled``
         The columns to write.
     """
-    positions, changes = align(table, schema), {}
-    if table.xp is np:
-        filled = backend.to_host(filled)
-    elif backend.name == "cpu":
-        filled = table.xp.asarray(filled)
-    for j in map(int, columns):
-        column = schema.modelled[j]
-        position = positions[column.position]
-        if table.missing(position).any():
-            cells = table.read(position)
-            encoded = filled[:, j][cells.missing]
-            if table.xp.isnan(encoded).any():
-                raise GpuImputeError(f"the model gave NaN for a gap in column {column.name!r}")
-            changes[position] = _change(table, cells, column, encoded)
-    return table.write(changes)
+    positions, changes, floats = align(table, schema), {}, None
+    with backend.stage("restore"):
+        scales, rest = float_scales(table, schema, positions, map(int, columns))
+        if scales is not None and table.floats is not None:
+            matrix, failed = backend.fill_floats(table.floats.matrix, scales, filled)
+            _refuse_nan(schema, scales.columns[failed])
+            floats = matrix, [table.floats.positions[source] for source in scales.sources]
+        places = {j: positions[schema.modelled[j].position] for j in rest}
+        read = {j: table.read(at) for j, at in places.items() if table.missing(at).any()}
+        masks = [cells.missing for cells in read.values()]
+        if table.xp is np and read:
+            fills = backend.take_cells(filled, list(read), masks)
+        else:
+            filled = table.xp.asarray(filled) if read else filled
+            fills = [filled[:, j][mask] for j, mask in zip(read, masks, strict=True)]
+        for (j, cells), encoded in zip(read.items(), fills, strict=True):
+            _refuse_nan(schema, [j] if table.xp.isnan(encoded).any() else [])
+            changes[places[j]] = _change(table, cells, schema.modelled[j], encoded)
+        return table.write(changes, floats)
+
+
+def _refuse_nan(schema: Schema, columns: Iterable[int]) -> None:
+    for j in columns:
+        name = schema.modelled[j].name
+        raise GpuImputeError(f"the model gave NaN for a gap in column {name!r}")
 
 
 def widened(schema: Schema, filled: Any, written: Any, backend: "Backend") -> tuple[Schema, Any]:

@@ -22,7 +22,7 @@ MAX_NUMBERS = 32
 
 _ROW_BITS = 40
 _NO_KEY = np.iinfo(np.int64).max
-_BLOCK = 2**22
+_BLOCK, _FIRST_LOOK = 2**22, 2**12
 
 
 @dataclass
@@ -72,29 +72,38 @@ def find_rare_rows(
 ) -> list[RareRows]:
     """Describe each column of a piece of a table, which starts at row `first_row` of the whole."""
     keys = _keys(first_row, first_row + table.n_rows, seed)
-    covers = []
+    # The rows of the lowest keys settle most columns, so that the others need not be read.
+    lowest = _lowest(keys, _FIRST_LOOK)
+    some, covers, gap_counts = table.take((lowest & (2**_ROW_BITS - 1)) - first_row), [], None
     for position in range(table.n_columns):
-        cells = table.read(position)
-        missing = table.to_host(cells.missing)
-        observed = keys[~missing]
-        limit = MAX_LABELS if cells.kind in LABELS or position in categorical else MAX_NUMBERS
-        levels: dict[Any, np.ndarray] | None = None if len(observed) else {}
-        if len(observed) and cells.kind in LABELS + NUMBERS:
-            values = table.to_host(cells.values)[~missing]
-            # The first rows are usually enough to rule a quantity out.
-            if len(pd.unique(values[: 4 * limit])) <= limit:
-                codes, distinct = pd.factorize(values)
-                lowest = np.full(len(distinct) * ROWS_PER_LEVEL, _NO_KEY)
-                groups = (observed >> _ROW_BITS) % ROWS_PER_LEVEL
-                np.minimum.at(lowest, codes * ROWS_PER_LEVEL + groups, observed)
-                if len(distinct) <= limit:
-                    labels = cells.label_list()
-                    names = (portable(labels[v] if labels else v) for v in distinct.tolist())
-                    levels = dict(zip(names, lowest.reshape(-1, ROWS_PER_LEVEL), strict=True))
-        covers.append(
-            RareRows(_lowest(observed, ROWS_PER_COLUMN), _lowest(keys[missing], 1), levels, limit)
-        )
+        cover = _cover(some, position, lowest, position in categorical)
+        settled = cover.levels is None and len(cover.observed) == ROWS_PER_COLUMN
+        if settled and not len(cover.gaps):
+            gap_counts = table.gap_counts() if gap_counts is None else gap_counts
+            settled = not gap_counts[position]
+        covers.append(cover if settled else _cover(table, position, keys, position in categorical))
     return covers
+
+
+def _cover(table: Table, position: int, keys: np.ndarray, is_category: bool) -> RareRows:
+    cells = table.read(position)
+    missing = table.to_host(cells.missing)
+    observed = keys[~missing]
+    limit = MAX_LABELS if cells.kind in LABELS or is_category else MAX_NUMBERS
+    levels: dict[Any, np.ndarray] | None = None if len(observed) else {}
+    if len(observed) and cells.kind in LABELS + NUMBERS:
+        values = table.to_host(cells.values)[~missing]
+        # The first rows are usually enough to rule a quantity out.
+        if len(pd.unique(values[: 4 * limit])) <= limit:
+            codes, distinct = pd.factorize(values)
+            lowest = np.full(len(distinct) * ROWS_PER_LEVEL, _NO_KEY)
+            groups = (observed >> _ROW_BITS) % ROWS_PER_LEVEL
+            np.minimum.at(lowest, codes * ROWS_PER_LEVEL + groups, observed)
+            if len(distinct) <= limit:
+                labels = cells.label_list()
+                names = (portable(labels[v] if labels else v) for v in distinct.tolist())
+                levels = dict(zip(names, lowest.reshape(-1, ROWS_PER_LEVEL), strict=True))
+    return RareRows(_lowest(observed, ROWS_PER_COLUMN), _lowest(keys[missing], 1), levels, limit)
 
 
 def merge_rare_rows(pieces: Iterable[list[RareRows]]) -> list[RareRows]:

@@ -101,7 +101,7 @@ def test_too_many_classes(command):
 
 def test_a_dropped_column_need_not_be_readable(command):
     Path("t.csv").write_text(
-        "x,share,y\n" + "".join(f"{i},{i}% or so,{i // 30}\n" for i in range(60))
+        "x,share,y\n" + "".join(f"{i},{i or 'n.d.'},{i // 30}\n" for i in range(60))
     )
     assert "'share'" in command("evaluate t.csv --target y", status=2).err
     assert command("evaluate t.csv --target y --drop share --json").summary["score"] > 0.9

@@ -29,7 +29,7 @@ def test_the_stated_error_holds_for_twins_that_are_missing_together(make, n_twin
     assert true < 0.85 * truth.std()
 
 
-def test_a_small_group_with_many_gaps_gets_small_fills():
+def test_a_small_group_with_many_gaps_is_not_filled_like_the_large_ones():
     rng = np.random.default_rng(0)
     city = np.repeat(np.arange(30), 80)
     sales = np.exp(city / 5 + rng.normal(0, 0.2, len(city)))
@@ -37,7 +37,11 @@ def test_a_small_group_with_many_gaps_gets_small_fills():
     table = pd.DataFrame({"sales": sales, "volume": 100 * sales, "listings": 3 * sales})
     table = table.mask(hidden[:, None] & [True] * 3).assign(city=city.astype(str))
     filled = gi.impute(table, random_state=0, categorical=["city"])
-    assert (filled.sales > table.groupby("city").sales.transform("max"))[hidden].mean() < 0.15
+    small = hidden & (city < 4)
+    missed, by_median = (
+        fill - sales[small] for fill in (filled.sales[small], table.sales.median())
+    )
+    assert missed.abs().mean() < np.abs(by_median).mean() / 5
 
 
 def test_gaps_in_rows_unlike_any_observed_have_no_stated_error():

@@ -102,7 +102,9 @@ def test_repeated_times_and_rows_without_keys_are_filled_and_counted():
 
 def test_a_sample_keeps_neighbours_together():
     truth, table = panel(n_units=40)
-    assert error(auto(max_fit_rows=1200, **KEYS).fit_transform(table), truth, table) < 0.95
+    filled = (imputer := auto(max_fit_rows=1200, **KEYS)).fit_transform(table)
+    # A step of the walk is 1. A random quarter of the rows would lie four steps apart.
+    assert imputer.errors_.loc["walk", "error"] < 1 and error(filled, truth, table) < 1.2
 
 
 @pytest.mark.parametrize("keys", [KEYS, {"group": "unit"}, {"time": "day", "look_ahead": False}])

@@ -22,7 +22,7 @@ def test_importances_are_those_of_scikit_learn(name, options):
     y = 2 * X[:, 0] + X[:, 1] + X[:, 2] ** 2 / 2 + rng.normal(0, 0.5, 1500)
     y = np.digitize(y, [-1, 1]) if "Class" in name else y
     ours, theirs = (
-        getattr(each, name)(60, random_state=0, **options).fit(X, y) for each in (gi, ensemble)
+        getattr(each, name)(200, random_state=0, **options).fit(X, y) for each in (gi, ensemble)
     )
     np.testing.assert_allclose(ours.feature_importances_, theirs.feature_importances_, atol=0.02)
 

@@ -44,7 +44,7 @@ def test_records_can_be_fitted_on():
         {"day": dt.date(2024, 1, 5)},
     ]
     filled = gi.impute(rows, method="rough", add_indicator=True)
-    assert filled[1]["day"] == dt.date(2024, 1, 3) and filled[2]["n"] in (2, 3)
+    assert filled[1]["day"] == dt.date(2024, 1, 3) and 2 <= filled[2]["n"] <= 3
     assert [row["missingindicator_n"] for row in filled] == [False, False, True]
 
 

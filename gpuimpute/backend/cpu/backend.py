@@ -7,11 +7,20 @@ from types import ModuleType
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cpu import bayes, grow, neighbours, prune, route
+from gpuimpute.backend.cpu import bayes, floats, grow, neighbours, prune, route
 from gpuimpute.backend.cpu import mixture as mixtures
 from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.memory import free_host_memory
-from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Mixture, Pruning
+from gpuimpute.backend.types import (
+    Array,
+    Batch,
+    ClassRuns,
+    Forest,
+    LeafIndex,
+    Mixture,
+    Pruning,
+    Scales,
+)
 
 _DEFAULT_BUDGET = 2**28  # larger workspaces are no faster on a CPU
 
@@ -40,6 +49,25 @@ class CpuBackend(Backend):
 
     def synchronize(self) -> None:
         pass
+
+    def free_memory(self) -> int:
+        return free_host_memory()
+
+    def encode_floats(self, raw: np.ndarray, scales: Scales, out: Array) -> np.ndarray:
+        return floats.encode_floats(self.threads, raw, scales, out)
+
+    def fill_floats(
+        self, raw: np.ndarray, scales: Scales, filled: Array
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return floats.fill_floats(self.threads, raw, scales, filled)
+
+    def take_cells(
+        self, values: Array, columns: list[int], masks: list[np.ndarray]
+    ) -> list[np.ndarray]:
+        return [values[:, j][np.flatnonzero(mask)] for j, mask in zip(columns, masks, strict=True)]
+
+    def medians(self, values: Array, cells: Array) -> Array:
+        return floats.medians(self.threads, self.to_device(values), self.to_device(cells))
 
     def bin_values(self, values: Array, edges: Array, gap_bins: Array) -> Array:
         return route.bin_values(self.threads, values, edges, gap_bins)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -12,10 +13,19 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cuda import bayes, grow, neighbours, prune, route
+from gpuimpute.backend.cuda import bayes, floats, grow, neighbours, prune, route
 from gpuimpute.backend.cuda import mixture as mixtures
 from gpuimpute.backend.cuda.launcher import Kernels
-from gpuimpute.backend.types import Array, Batch, ClassRuns, Forest, LeafIndex, Mixture, Pruning
+from gpuimpute.backend.types import (
+    Array,
+    Batch,
+    ClassRuns,
+    Forest,
+    LeafIndex,
+    Mixture,
+    Pruning,
+    Scales,
+)
 from gpuimpute.errors import MemoryLimitError
 
 _DEFAULT_BUDGET = 2**31  # tens of millions of samples: enough to fill any GPU
@@ -24,13 +34,13 @@ _RETRIES = 5  # each with a quarter of the budget before it
 _Primitive = TypeVar("_Primitive", bound=Callable[..., Any])
 
 
-def retrying(primitive: _Primitive) -> _Primitive:
+def retrying(primitive: _Primitive, retries: int = _RETRIES) -> _Primitive:
     """Run a primitive again, in smaller batches, when the GPU runs out of memory."""
 
     @wraps(primitive)
     def run(self: CudaBackend, *args: Any, **kwargs: Any) -> Any:
         budget = self.budget
-        for _ in range(1 + _RETRIES):
+        for _ in range(1 + retries):
             try:
                 return primitive(self, *args, **kwargs)
             except MemoryError as error:  # CuPy's and RMM's alike
@@ -41,11 +51,17 @@ def retrying(primitive: _Primitive) -> _Primitive:
             logging.getLogger("gpuimpute").info("Out of GPU memory; trying smaller batches")
         self.budget = budget
         raise MemoryLimitError(
-            f"{self.description} is out of memory, even in small batches ({reason}). Lower "
+            f"{self.description} is out of memory{', even in small batches' * (retries > 0)} "
+            f"({reason}). Lower "
             'max_fit_rows or n_estimators, free the GPU, or use device="cpu"'
         )
 
     return cast(_Primitive, run)
+
+
+def unbatched(primitive: _Primitive) -> _Primitive:
+    """For a primitive that has no workspace to shrink. CuPy has emptied its pool by itself."""
+    return retrying(primitive, 0)
 
 
 class CudaBackend(Backend):
@@ -59,7 +75,7 @@ class CudaBackend(Backend):
         self._device = cupy.cuda.Device(ordinal)
         card = cupy.cuda.runtime.getDeviceProperties(ordinal)["name"].decode()
         self.place, self.description = f"cuda:{ordinal}", f"{card} (cuda:{ordinal})"
-        free = self._device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+        free = self.free_memory()
         self.budget = min(_DEFAULT_BUDGET, min(memory or free, free) // 4)
 
     @property
@@ -80,14 +96,58 @@ class CudaBackend(Backend):
         nvtx = self.xp.cuda.nvtx
         if nvtx.available:
             nvtx.RangePush(f"gpuimpute: {name}")
+        allocator = self.xp.cuda.get_allocator()
+        if self._draws_on_rmm and not self._rmm_pools:
+            # Or each temporary would cost a cudaMalloc, and a cudaFree that waits for the GPU.
+            allocator = self.xp.get_default_memory_pool().malloc
         try:
-            with super().stage(name):
+            with self.xp.cuda.using_allocator(allocator), super().stage(name):
                 yield
         finally:
             if nvtx.available:
                 nvtx.RangePop()
 
+    @property
+    def _rmm_pools(self) -> bool:
+        """Whether the user has given RMM a pool. Importing cuDF or cuML makes CuPy draw on RMM."""
+        rmm = sys.modules.get("rmm") if self._draws_on_rmm else None
+        return bool(
+            rmm and type(rmm.mr.get_current_device_resource()) is not rmm.mr.CudaMemoryResource
+        )
+
+    @property
+    def _draws_on_rmm(self) -> bool:
+        return str(getattr(self.xp.cuda.get_allocator(), "__module__", "")).startswith("rmm.")
+
+    def free_memory(self) -> int:
+        if self._rmm_pools:  # its free space counts as used, and it does not say how much that is
+            return int(self._device.mem_info[1])
+        pooled = self.xp.get_default_memory_pool().free_bytes()
+        return int(self._device.mem_info[0] + pooled)
+
     @retrying
+    def encode_floats(self, raw: np.ndarray, scales: Scales, out: Array) -> np.ndarray:
+        return floats.encode_floats(self.xp, raw, scales, out, self.budget)
+
+    @retrying
+    def fill_floats(
+        self, raw: np.ndarray, scales: Scales, filled: Array
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return floats.fill_floats(self.xp, raw, scales, filled, self.budget)
+
+    @unbatched
+    def take_cells(
+        self, values: Array, columns: list[int], masks: list[np.ndarray]
+    ) -> list[np.ndarray]:
+        chosen = values[:, self.to_device(np.array(columns))].T
+        ends = np.cumsum([np.count_nonzero(mask) for mask in masks])
+        return np.split(floats.take_cells(self.xp, chosen, np.stack(masks)), ends[:-1])
+
+    @unbatched
+    def medians(self, values: Array, cells: Array) -> Array:
+        return floats.medians(self.xp, values, cells)
+
+    @unbatched
     def bin_values(self, values: Array, edges: Array, gap_bins: Array) -> Array:
         return route.bin_values(self.kernels, values, edges, gap_bins)
 
@@ -95,11 +155,11 @@ class CudaBackend(Backend):
     def grow(self, bins: Array, batch: Batch) -> Forest:
         return grow.grow(self.kernels, bins, batch, self.budget)
 
-    @retrying
+    @unbatched
     def apply(self, forest: Forest, bins: Array, out_of_bag: Batch | None = None) -> Array:
         return route.apply(self.kernels, forest, bins, out_of_bag)
 
-    @retrying
+    @unbatched
     def predict(
         self,
         forest: Forest,
@@ -148,21 +208,21 @@ class CudaBackend(Backend):
     def expect(self, mixture: Mixture, scores: Array) -> Array:
         return mixtures.expect(self.kernels, mixture, scores, self.budget)
 
-    @retrying
+    @unbatched
     def count_shared(self, leaves: Array) -> Array:
         return neighbours.count_shared(self.kernels, leaves)
 
-    @retrying
+    @unbatched
     def prune(self, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:
         return prune.prune(self.kernels, forest, n_classes, rule)
 
-    @retrying
+    @unbatched
     def sum_by_class(
         self, values: Array, level_starts: np.ndarray, runs: ClassRuns, weights: Array
     ) -> tuple[Array, Array]:
         return bayes.sum_by_class(self.kernels, values, level_starts, runs, weights)
 
-    @retrying
+    @unbatched
     def log_likelihood(
         self,
         values: Array,

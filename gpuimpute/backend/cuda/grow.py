@@ -175,6 +175,7 @@ class _Grower:
             cursors,
         )
         launch("enqueue_roots", n_trees, WARP, plan, chunk, queue, first_tree, tree_starts, cursors)
+        states = None
         while True:
             n_large, n_tiles, n_small = counts.get().tolist()  # the level's one synchronisation
             # Small nodes wait as long as there is room: one large launch balances best.
@@ -185,24 +186,31 @@ class _Grower:
             if n_large == 0:
                 return
             counts[:2] = 0
-            level = self._split_large(chunk, queue, n_large, n_tiles)
-            launch("enqueue_children", n_large, WARP, plan, chunk, level, next_queue)
+            level = self._split_large(chunk, queue, states, n_large, n_tiles)
+            states = self._states(min(2 * n_large, most_large))
+            launch("enqueue_children", n_large, WARP, plan, chunk, level, next_queue, states)
             queue, next_queue = next_queue, queue
 
-    def _split_large(self, chunk: Struct, queue: Struct, n_large: int, n_tiles: int) -> Struct:
+    def _states(self, n_large: int) -> Array:
+        return self.xp.zeros((n_large, constant("STATE_WORDS")), np.int32)
+
+    def _split_large(
+        self, chunk: Struct, queue: Struct, states: Array, n_large: int, n_tiles: int
+    ) -> Struct:
         """Choose a split for each large node in the queue and move its samples."""
         launch, splitter = self.kernels.launch, self.splitter
         step = max(1, self.budget // 4 // (4 * splitter.tally_words))
         level = {
             "large": queue["large"],
             "tiles": queue["tiles"],
-            "states": self.xp.zeros((n_large, constant("STATE_WORDS")), np.int32),
+            "states": self._states(n_large) if states is None else states,
             "tallies": None,
             "tally_words": splitter.tally_words,
             "first": 0,
             "last": 0,
         }
-        launch("summarise_tiles", n_tiles, WARP, self.plan, chunk, level)
+        if states is None:
+            launch("summarise_tiles", n_tiles, WARP, self.plan, chunk, level)
         tallies = self.xp.empty((min(step, n_large), splitter.tally_words), np.uint32)
         for first in range(0, n_large, step):
             last = min(first + step, n_large)

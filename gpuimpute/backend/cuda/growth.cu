@@ -53,10 +53,11 @@ extern "C" __global__ void draw_bags(Plan plan, Chunk chunk, i32 first_tree, i32
     }
 }
 
-__device__ inline void enqueue(const Plan& plan, const Queue& queue, const Task& task) {
+// Returns the task's number among the large nodes, or -1.
+__device__ inline i32 enqueue(const Plan& plan, const Queue& queue, const Task& task) {
     if (task.size <= plan.tile_rows) {
         if (lane_index() == 0) ((Task*)queue.small)[atomicAdd(&queue.counts[2], 1)] = task;
-        return;
+        return -1;
     }
     const i32 n_tiles = (task.size - 1) / plan.tile_rows + 1;
     i32 node = 0, first_tile = 0;
@@ -71,6 +72,7 @@ __device__ inline void enqueue(const Plan& plan, const Queue& queue, const Task&
         tiles[2 * tile] = node;
         tiles[2 * tile + 1] = task.start + tile * plan.tile_rows;
     }
+    return node;
 }
 
 // A block for each tree. A tree that drew no row owns one position, with a sample of no weight.
@@ -83,6 +85,7 @@ extern "C" __global__ void enqueue_roots(Plan plan, Chunk chunk, Queue queue, i3
     enqueue(plan, queue, {start, size, tree / plan.bags.n_trees, 0, key, 2u * start + 1, 0, 0});
 }
 
+// For the roots. Other nodes are summed up as their parents are partitioned.
 extern "C" __global__ void summarise_tiles(Plan plan, Chunk chunk, Level level) {
     __shared__ i32 group_weights[SPLIT_CLASSES];
     const Tile tile = tile_of(plan, level, blockIdx.x);
@@ -98,39 +101,114 @@ extern "C" __global__ void summarise_tiles(Plan plan, Chunk chunk, Level level) 
     atomicOr(&tile.state->summary.varies, part.varies);
 }
 
-// A tile counts before it moves, so that it reserves its places with two atomics in all.
-extern "C" __global__ void partition_tiles(Plan plan, Chunk chunk, Level level) {
+// One lane's part of a `Side`.
+struct Share {
+    i64 target_sum;
+    u64 set, clear;
+    i32 weight;
+
+    __device__ void add(const Sample& sample, bool counts) {
+        if (!counts) return;
+        target_sum += sample.weight * sample.target;
+        set |= sample.target, clear |= ~sample.target, weight += sample.weight;
+    }
+
+    __device__ void publish(Side& side, const i32* group_weights, bool classifies) {
+        for (i32 step = WARP / 2; step > 0; step /= 2) {
+            set |= __shfl_xor_sync(ALL_LANES, set, step);
+            clear |= __shfl_xor_sync(ALL_LANES, clear, step);
+        }
+        target_sum = warp_sum(target_sum), weight = warp_sum(weight);
+        const i32 lane = lane_index();
+        if (group_weights[lane]) atomicAdd(&side.group_weights[lane], group_weights[lane]);
+        if (lane > 1) return;
+        atomicOr(&side.set[lane], (u32)(set >> 32 * lane));
+        atomicOr(&side.clear[lane], (u32)(clear >> 32 * lane));
+        if (lane == 0) atomicAdd(&side.weight, weight);
+        else if (!classifies) atomic_add(&side.target_sum, target_sum);
+    }
+};
+
+// Reads each sample once, to move it and to add it to its child's sums.
+extern "C" __global__ void __launch_bounds__(WARP, WARPS_PER_SM)
+    partition_tiles(Plan plan, Chunk chunk, Level level) {
+    constexpr i32 HELD = 8;  // samples of each lane, whose places two atomics reserve
+    __shared__ i32 group_weights[2 * SPLIT_CLASSES];
     const Tile tile = tile_of(plan, level, blockIdx.x);
     const Split split = tile.state->split;
     if (split.column == NO_COLUMN) settle(chunk, tile.task.side, tile.start, tile.size);
     if (split.column < 0) return;
     const Sample* samples = samples_of(chunk, tile.task.side, tile.start);
-    const u32 sides = find_sides(plan, samples, tile.size, split, tile.state->subset);
-    const i32 n_left = warp_sum(__popc(sides));
-    i32 left = 0, right = 0;
-    if (lane_index() == 0) {
-        left = atomicAdd(&tile.state->n_left, n_left);
-        right = tile.task.size - atomicAdd(&tile.state->n_right, tile.size - n_left);
-    }
-    left = from_lane(left, 0);
-    right = from_lane(right, 0);
     Sample* moved = samples_of(chunk, 1 - tile.task.side, tile.task.start);
-    scatter(samples, tile.size, sides, moved + left, moved + right);
+    const bool classifies = plan.n_classes[tile.task.forest] > 0;
+    group_weights[lane_index()] = group_weights[SPLIT_CLASSES + lane_index()] = 0;
+    __syncwarp();
+    Share lefts = {}, rights = {};
+    for (i32 first = 0; first < tile.size; first += HELD * WARP) {
+        const i32 size = min(HELD * WARP, tile.size - first);
+        Sample held[HELD] = {};
+        i32 bins[HELD] = {};
+        u32 sides = 0;
+#pragma unroll
+        for (i32 j = 0; j < HELD; j++)
+            if (j * WARP + lane_index() < size) held[j] = samples[first + j * WARP + lane_index()];
+#pragma unroll
+        for (i32 j = 0; j < HELD; j++)
+            if (j * WARP + lane_index() < size) bins[j] = bin_of(plan, held[j].row, split.column);
+#pragma unroll
+        for (i32 j = 0; j < HELD; j++)
+            if (j * WARP + lane_index() < size && goes_left(split.rule, tile.state->subset, bins[j]))
+                sides |= 1u << j;
+        const i32 n_left = warp_sum(__popc(sides));
+        i32 start = 0;
+        if (lane_index() < 2)
+            start = atomicAdd(&tile.state->sides[lane_index()].size,
+                              lane_index() ? size - n_left : n_left);
+        i32 left = from_lane(start, 0), right = tile.task.size - 1 - from_lane(start, 1);
+#pragma unroll
+        for (i32 j = 0; j < HELD; j++) {
+            const bool is_left = sides >> j & 1, is_held = j * WARP + lane_index() < size;
+            const u32 ballot = __ballot_sync(ALL_LANES, is_left);
+            const i32 rank = rank_in(ballot);
+            if (is_held) moved[is_left ? left + rank : right - (lane_index() - rank)] = held[j];
+            left += __popc(ballot), right -= WARP - __popc(ballot);
+            lefts.add(held[j], is_left);
+            rights.add(held[j], is_held && !is_left);
+            if (is_held && classifies)
+                atomicAdd(&group_weights[!is_left * SPLIT_CLASSES + group_of(held[j])],
+                          held[j].weight);
+        }
+    }
+    __syncwarp();
+    lefts.publish(tile.state->sides[0], group_weights, classifies);
+    rights.publish(tile.state->sides[1], group_weights + SPLIT_CLASSES, classifies);
 }
 
-// A block for each large node.
-extern "C" __global__ void enqueue_children(Plan plan, Chunk chunk, Level level, Queue queue) {
+// A block for each large node. `states` are those of the next level.
+extern "C" __global__ void enqueue_children(Plan plan, Chunk chunk, Level level, Queue queue,
+                                            i32* states) {
     Task task = ((const Task*)level.large)[blockIdx.x];
     const State& state = ((const State*)level.states)[blockIdx.x];
+    const auto pass_on = [&](const Task& next, const Summary& summary, const i32* group_weights) {
+        const i32 node = enqueue(plan, queue, next);
+        if (node < 0) return;
+        ((State*)states)[node].group_weights[lane_index()] = group_weights[lane_index()];
+        if (lane_index() == 0) ((State*)states)[node].summary = summary;
+    };
     if (state.split.column == NO_COLUMN) {
         record_leaf(chunk, task);
     } else if (state.split.column == TRY_AGAIN) {
         task.attempt = state.split.rule;
-        enqueue(plan, queue, task);
+        pass_on(task, state.summary, state.group_weights);
     } else {
-        record_split(chunk, task, state.split, state.subset, state.n_left);
-        enqueue(plan, queue, child_of(task, state.n_left, false));
-        enqueue(plan, queue, child_of(task, state.n_left, true));
+        const i32 n_left = state.sides[0].size;
+        record_split(chunk, task, state.split, state.subset, n_left);
+        for (i32 k = 0; k < 2; k++) {
+            const Side& side = state.sides[k];
+            const bool varies = (side.set[0] & side.clear[0]) | (side.set[1] & side.clear[1]);
+            pass_on(child_of(task, n_left, k), {side.target_sum, side.weight, varies},
+                    side.group_weights);
+        }
     }
 }
 

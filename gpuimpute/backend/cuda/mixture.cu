@@ -1,10 +1,12 @@
 // Condition a mixture on each row's observed cells. cpu/mixture.py explains the algebra, and every
 // operation here is in the same order as there.
 //
-// Half a warp takes a row, a lane to a component, so the lanes branch alike and read side by side.
+// A block holds one component's precision in shared memory, and its warps take rows in turn. A lane
+// keeps two columns of each vector in registers. A second kernel then weighs the components.
 #include "lanes.cuh"
 
 constexpr i32 COMPONENT_LANES = 16;
+constexpr i32 MIXTURE_WARPS = 4;
 constexpr double NO_COMPONENT = -1e30;
 
 struct Mixture {
@@ -17,22 +19,38 @@ struct Mixture {
     i32 d;
 };
 
-// One lane's view of an array whose last axis is the components.
-template <class T>
-struct Strided {
-    T* first;
-    __device__ T& operator[](i32 place) const { return first[place * COMPONENT_LANES]; }
-    __device__ Strided from(i32 place) const { return {first + place * COMPONENT_LANES}; }
+// What each component in use says of each cell: (n_rows, n_used, d).
+struct Opinions {
+    double* answers;
+    double* evidence;
+    i64 n_rows;
+    i32 n_used;
 };
-typedef Strided<double> Vector;
-typedef Strided<const double> Parameters;
 
-// A lane's scratch is vectors of length d: these, then an answer and its evidence for each block
-// of components, then the eliminated row of each gap.
-constexpr i32 FIXED_VECTORS = 5;
+// A vector of length d. A lane past its end repeats the last column.
+struct Vector {
+    double at[2];
+    __device__ double operator[](i32 j) const {
+        return from_lane(j < WARP ? at[0] : at[1], j % WARP);
+    }
+};
 
-struct Scratch {
-    Vector deviations, residuals, diagonal, inverses, factors, answers, evidence, eliminated;
+#define EACH_COLUMN(d)          \
+    _Pragma("unroll") for (i32 h = 0, j = min(lane_index(), d - 1); h < 2; \
+                           h++, j = min(lane_index() + WARP, d - 1))
+
+// A warp's eliminated rows, each followed by 1 / its pivot. The first `n_near` are in shared memory.
+struct Eliminated {
+    double *near, *far;
+    i32 n_near, d;
+    __device__ double* operator[](i32 a) const {
+        return a < n_near ? near + a * (d + 1) : far + (a - n_near) * (d + 1);
+    }
+};
+
+struct Conditioned {
+    Vector deviations, residuals, diagonal;
+    double log_weight;
 };
 
 __device__ inline double rough_log(double positive) {
@@ -56,156 +74,130 @@ __device__ inline double log_tail(const Mixture& mixture, double distance, i32 n
 
 __device__ inline i32 first_of(u64 columns) { return __ffsll(columns) - 1; }
 
-// Scratch is in global memory, and a load cannot overtake a store that might alias it. So vectors
-// are worked on in strips of registers, whose loads wait together.
-constexpr i32 STRIP = 5;
-
-struct Strip {
-    double at[STRIP];
-
-    __device__ void subtract(double factor, const Strip& other) {
-#pragma unroll
-        for (i32 i = 0; i < STRIP; i++) at[i] -= factor * other.at[i];
+// Eliminates the gaps, one bit each, from the precision, whose rows are d | 1 apart to keep banks
+// apart. The log weight gains the observed cells' determinant, and each gap its expected deviation.
+__device__ inline void eliminate(const double* precision, u64 gaps, const Eliminated& eliminated,
+                                 Conditioned& row) {
+    const i32 d = eliminated.d, stride = d | 1;
+    for (i32 k = 0; k < d; k++) {
+        const double factor = -row.deviations[k];
+        EACH_COLUMN(d) row.residuals.at[h] -= factor * precision[j * stride + k];
     }
-};
-
-// Places `first` onwards of a vector of length d. Those past its end repeat the last.
-template <class T>
-__device__ inline Strip load(Strided<T> vector, i32 first, i32 d, i32 stride = 1) {
-    Strip strip;
-#pragma unroll
-    for (i32 i = 0; i < STRIP; i++) strip.at[i] = vector[min(first + i, d - 1) * stride];
-    return strip;
-}
-
-__device__ inline void store(Vector vector, i32 first, i32 d, const Strip& strip) {
-#pragma unroll
-    for (i32 i = 0; i < STRIP; i++)
-        if (first + i < d) vector[first + i] = strip.at[i];
-}
-
-// Eliminates the gaps, one bit each, from the precision. Returns the log weight with the observed
-// cells' determinant, and leaves each gap's expected deviation in `deviations`.
-__device__ inline double eliminate(Parameters precision, double log_weight, i32 d, u64 gaps,
-                                   const Scratch& scratch) {
-    const Vector deviations = scratch.deviations, residuals = scratch.residuals;
-    for (i32 j = 0; j < d; j += STRIP) {
-        Strip sums = {};
-#pragma unroll 2
-        for (i32 k = 0; k < d; k++) sums.subtract(-deviations[k], load(precision.from(k), j, d, d));
-        store(residuals, j, d, sums);
-        store(scratch.diagonal, j, d, load(precision, j, d, d + 1));
-    }
+    EACH_COLUMN(d) row.diagonal.at[h] = precision[j * stride + j];
     i32 a = 0;
     for (u64 rest = gaps; rest; rest &= rest - 1, a++) {
         const i32 gap = first_of(rest);
-        const Vector own = scratch.eliminated.from(a * d);
-        for (i32 c = 0; c < a; c++)
-            scratch.factors[c] = scratch.eliminated[c * d + gap] * scratch.inverses[c];
-        for (i32 j = 0; j < d; j += STRIP) {
-            Strip entries = load(precision.from(gap * d), j, d);
-#pragma unroll 2
-            for (i32 c = 0; c < a; c++)
-                entries.subtract(scratch.factors[c], load(scratch.eliminated.from(c * d), j, d));
-            store(own, j, d, entries);
+        Vector entries;
+        EACH_COLUMN(d) entries.at[h] = precision[gap * stride + j];
+        for (i32 c = 0; c < a; c++) {
+            const double* earlier = eliminated[c];
+            const double factor = earlier[gap] * earlier[d];
+            EACH_COLUMN(d) entries.at[h] -= factor * earlier[j];
         }
-        const double inverse = 1.0 / own[gap], step = residuals[gap] * inverse;
-        log_weight -= rough_log(own[gap]);
-        scratch.inverses[a] = inverse;
-        deviations[gap] = step;
-        for (i32 j = 0; j < d; j += STRIP) {
-            Strip entries = load(own, j, d), residual = load(residuals, j, d);
-            Strip diagonal = load(scratch.diagonal, j, d);
-            residual.subtract(step, entries);
-#pragma unroll
-            for (i32 i = 0; i < STRIP; i++) entries.at[i] *= entries.at[i];
-            diagonal.subtract(inverse, entries);
-            store(residuals, j, d, residual);
-            store(scratch.diagonal, j, d, diagonal);
+        const double pivot = entries[gap], inverse = 1.0 / pivot;
+        const double step = row.residuals[gap] * inverse;
+        row.log_weight -= rough_log(pivot);
+        double* own = eliminated[a];
+        if (lane_index() == 0) own[d] = inverse;
+        EACH_COLUMN(d) {
+            if (j == lane_index() + h * WARP) own[j] = entries.at[h];
+            if (j == gap) row.deviations.at[h] = step;
+            row.residuals.at[h] -= step * entries.at[h];
+            row.diagonal.at[h] -= inverse * (entries.at[h] * entries.at[h]);
         }
+        __syncwarp();
     }
     for (u64 solved = 0; a-- > 0;) {
         const i32 gap = 63 - __clzll(gaps & ~solved);
+        const double* own = eliminated[a];
         double later = 0.0;
         for (u64 rest = solved; rest; rest &= rest - 1)
-            later -= scratch.eliminated[a * d + first_of(rest)] * deviations[first_of(rest)];
-        deviations[gap] = later * scratch.inverses[a] - deviations[gap];
+            later -= own[first_of(rest)] * row.deviations[first_of(rest)];
+        later *= own[d];
+        EACH_COLUMN(d) if (j == gap) row.deviations.at[h] = later - row.deviations.at[h];
         solved |= 1ULL << gap;
     }
-    return log_weight;
+    __syncwarp();
 }
 
-// Writes this lane's component's answer for each cell of the row, with its evidence.
-__device__ inline void answer(const Mixture& mixture, i32 block, const double* row, u64 gaps,
-                              const Scratch& scratch) {
-    const i32 d = mixture.d, lane = threadIdx.x % COMPONENT_LANES, n_observed = d - __popcll(gaps);
-    const Parameters means = Parameters{mixture.means + lane}.from(block * d);
-    const Parameters precision = Parameters{mixture.precisions + lane}.from(block * d * d);
-    const double prior = mixture.log_weights[block * COMPONENT_LANES + lane];
-    if (prior == NO_COMPONENT) {  // its weight will be exactly 0
-        for (i32 place = block * d; place < (block + 1) * d; place++)
-            scratch.answers[place] = 0.0, scratch.evidence[place] = NO_COMPONENT;
-        return;
-    }
-    for (i32 j = 0; j < d; j++) scratch.deviations[j] = gaps >> j & 1 ? 0.0 : row[j] - means[j];
-    const double log_weight = eliminate(precision, prior, d, gaps, scratch);
-    double distance = 0.0;
-    for (i32 j = 0; j < d; j++)
-        if (!(gaps >> j & 1)) distance += scratch.deviations[j] * scratch.residuals[j];
+// `used` lists the components in use, and the grid is a multiple of their number.
+extern "C" __global__ void __launch_bounds__(MIXTURE_WARPS* WARP, 4)
+    condition_rows(Mixture mixture, const i32* __restrict__ used,
+                   const double* __restrict__ scores, i32 n_near, double* far, Opinions opinions) {
+    extern __shared__ double memory[];
+    const i32 d = mixture.d, place = blockIdx.x % opinions.n_used, component = used[place];
+    const i32 block = component / COMPONENT_LANES, lane = component % COMPONENT_LANES;
+    for (i32 k = threadIdx.x; k < d * d; k += blockDim.x)
+        memory[k / d * (d | 1) + k % d] =
+            mixture.precisions[((i64)block * d * d + k) * COMPONENT_LANES + lane];
+    __syncthreads();
+    Vector means;
+    EACH_COLUMN(d) means.at[h] = mixture.means[(block * d + j) * COMPONENT_LANES + lane];
+    const double prior = mixture.log_weights[component];
+    const Eliminated eliminated = {memory + d * (d | 1) + warp_in_block() * n_near * (d + 1),
+                                   far + warp_index() * (d - n_near) * (d + 1), n_near, d};
 
-    const double whole_row = log_weight - log_tail(mixture, distance, n_observed);
-    for (i32 j = 0; j < d; j++) {
-        double expected = means[j] + scratch.deviations[j], evidence = whole_row;
-        if (!(gaps >> j & 1)) {
-            const double residual = scratch.residuals[j], diagonal = scratch.diagonal[j];
-            const double miss = residual / diagonal;
-            expected = row[j] - miss;
-            evidence = log_weight - rough_log(diagonal) -
-                       log_tail(mixture, distance - residual * miss, n_observed - 1);
-        }
-        scratch.answers[block * d + j] = expected;
-        scratch.evidence[block * d + j] = evidence;
-    }
-}
-
-__device__ inline double total_of_components(double value) {
-    for (i32 step = COMPONENT_LANES / 2; step > 0; step /= 2)
-        value += __shfl_xor_sync(ALL_LANES, value, step);
-    return value;
-}
-
-// `memory` holds `n_vectors` vectors for each thread.
-extern "C" __global__ void __launch_bounds__(WARP, 16)
-    expect_rows(Mixture mixture, const double* __restrict__ scores, i64 n_rows, double* memory,
-                i64 n_vectors, double* __restrict__ result) {
-    const i32 d = mixture.d, n_answers = mixture.n_blocks * d, lane = threadIdx.x % COMPONENT_LANES;
-    const Vector own = {memory + (thread_index() - lane) * n_vectors * d + lane};
-    const Vector answers = own.from(FIXED_VECTORS * d), evidence = answers.from(n_answers);
-    const Scratch scratch = {
-        own,     own.from(d), own.from(2 * d),         own.from(3 * d), own.from(4 * d),
-        answers, evidence,    evidence.from(n_answers)};
-    for (i64 pair = warp_index(); 2 * pair < n_rows; pair += warp_count()) {
-        // A spare half repeats the last row, so that all lanes reach the shuffles.
-        const i64 i = 2 * pair + lane_index() / COMPONENT_LANES;
-        const double* row = scores + min(i, n_rows - 1) * d;
+    const i64 first = (i64)(blockIdx.x / opinions.n_used) * MIXTURE_WARPS + warp_in_block();
+    for (i64 i = first; i < opinions.n_rows; i += gridDim.x / opinions.n_used * MIXTURE_WARPS) {
+        Conditioned row = {{}, {}, {}, prior};
+        Vector values, products;
         u64 gaps = 0;
-        for (i32 j = 0; j < d; j++) gaps |= (u64)is_gap(row[j]) << j;
-        for (i32 block = 0; block < mixture.n_blocks; block++)
-            answer(mixture, block, row, gaps, scratch);
-
-        for (i32 j = 0; j < d; j++) {
-            double most = NO_COMPONENT, weights = 0.0, sums = 0.0;
-            for (i32 place = j; place < n_answers; place += d) most = max(most, evidence[place]);
-            for (i32 step = COMPONENT_LANES / 2; step > 0; step /= 2)
-                most = max(most, __shfl_xor_sync(ALL_LANES, most, step));
-            for (i32 place = j; place < n_answers; place += d) {
-                const double weight = rough_exp((evidence[place] - most) * (mixture.temper / 2));
-                weights += weight;
-                sums += weight * answers[place];
-            }
-            sums = total_of_components(sums);
-            weights = total_of_components(weights);
-            if (lane == 0 && i < n_rows) result[i * d + j] = sums / weights;
+        EACH_COLUMN(d) {
+            const bool lacks = is_gap(values.at[h] = scores[i * d + j]);
+            gaps |= (u64)__ballot_sync(ALL_LANES, lacks && j == lane_index() + h * WARP) << h * WARP;
+            row.deviations.at[h] = lacks ? 0.0 : values.at[h] - means.at[h];
         }
+        eliminate(memory, gaps, eliminated, row);
+        for (i32 h = 0; h < 2; h++) products.at[h] = row.deviations.at[h] * row.residuals.at[h];
+        double distance = 0.0;
+        for (i32 k = 0; k < d; k++)
+            if (!(gaps >> k & 1)) distance += products[k];
+
+        const i32 n_observed = d - __popcll(gaps);
+        const double whole_row = row.log_weight - log_tail(mixture, distance, n_observed);
+        EACH_COLUMN(d) {
+            if (j != lane_index() + h * WARP) continue;
+            double expected = means.at[h] + row.deviations.at[h], evidence = whole_row;
+            if (!(gaps >> j & 1)) {
+                const double residual = row.residuals.at[h], miss = residual / row.diagonal.at[h];
+                expected = values.at[h] - miss;
+                evidence = row.log_weight - rough_log(row.diagonal.at[h]) -
+                           log_tail(mixture, distance - residual * miss, n_observed - 1);
+            }
+            opinions.answers[(i * opinions.n_used + place) * d + j] = expected;
+            opinions.evidence[(i * opinions.n_used + place) * d + j] = evidence;
+        }
+    }
+}
+
+// In the order in which the CPU adds up its vector's lanes.
+__device__ inline double total(const double* v) {
+    static_assert(COMPONENT_LANES == 16, "the sum is written out");
+    const auto four = [&](i32 k) { return (v[k] + v[k + 8]) + (v[k + 4] + v[k + 12]); };
+    return (four(0) + four(2)) + (four(1) + four(3));
+}
+
+// A thread takes a cell. `places` is the inverse of `used`, with -1 for a component not in use.
+extern "C" __global__ void __launch_bounds__(BLOCK, 2)
+    weigh_components(Mixture mixture, const i32* __restrict__ places, Opinions opinions,
+                     double* __restrict__ result) {
+    const i32 d = mixture.d;
+    for (i64 cell = thread_index(); cell < opinions.n_rows * d; cell += thread_count()) {
+        const i64 first = cell / d * opinions.n_used * d + cell % d;
+        const double *answers = opinions.answers + first, *evidence = opinions.evidence + first;
+        double most = NO_COMPONENT, weights[COMPONENT_LANES] = {}, sums[COMPONENT_LANES] = {};
+        for (i32 place = 0; place < opinions.n_used; place++) most = max(most, evidence[place * d]);
+        for (i32 block = 0; block < mixture.n_blocks; block++) {
+#pragma unroll
+            for (i32 lane = 0; lane < COMPONENT_LANES; lane++) {
+                const i32 place = places[block * COMPONENT_LANES + lane];
+                if (place < 0) continue;
+                const double weight =
+                    rough_exp((evidence[place * d] - most) * (mixture.temper / 2));
+                weights[lane] += weight;
+                sums[lane] += weight * answers[place * d];
+            }
+        }
+        result[cell] = total(sums) / total(weights);
     }
 }

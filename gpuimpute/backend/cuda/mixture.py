@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gpuimpute.backend.cuda.compiler import constant
-from gpuimpute.backend.cuda.launcher import WARP, Kernels
-from gpuimpute.backend.types import MIXTURE_FREEDOM, MIXTURE_TEMPER, Array, Mixture
+from gpuimpute.backend.cuda.launcher import MAX_SHARED_BYTES, WARP, Kernels
+from gpuimpute.backend.types import MIXTURE_FREEDOM, MIXTURE_TEMPER, NO_COMPONENT, Array, Mixture
+
+_ROWS_A_WARP = 8  # at least, so that loading a precision is a small part of a block's work
 
 
 def expect(kernels: Kernels, mixture: Mixture, scores: Array, budget: int) -> Array:
-    xp, (n_rows, d), n_blocks = kernels.xp, scores.shape, len(mixture.means)
-    n_vectors = constant("FIXED_VECTORS") + 2 * n_blocks + d
-    fitting = max(1, budget // (8 * WARP * n_vectors * d))
-    n_warps = min(kernels.blocks_for(n_rows, WARP // constant("COMPONENT_LANES")), fitting)
-    memory, result = xp.empty((n_warps * WARP, n_vectors, d)), xp.empty(scores.shape)
-    shape = {"freedom": MIXTURE_FREEDOM, "temper": MIXTURE_TEMPER, "n_blocks": n_blocks, "d": d}
-    arguments = vars(mixture) | shape, scores, n_rows, memory, n_vectors, result
-    kernels.launch("expect_rows", n_warps, WARP, *arguments)
+    xp, (n_rows, d), warps = kernels.xp, scores.shape, constant("MIXTURE_WARPS")
+    in_use = mixture.log_weights.get().ravel() != NO_COMPONENT
+    used = xp.asarray(np.flatnonzero(in_use).astype(np.int32))
+    places = xp.asarray(np.where(in_use, np.cumsum(in_use) - 1, -1).astype(np.int32))
+    shape = {"freedom": MIXTURE_FREEDOM, "temper": MIXTURE_TEMPER, "n_blocks": len(mixture.means)}
+    described, n_used = vars(mixture) | shape | {"d": d}, len(used)
+
+    # Half of the budget is for the opinions, and half for eliminated rows that shared memory lacks.
+    n_near = min(d, (MAX_SHARED_BYTES // 8 - d * (d | 1)) // (warps * (d + 1)))
+    shared, far_words = 8 * (d * (d | 1) + warps * n_near * (d + 1)), (d - n_near) * (d + 1)
+    step = max(1, min(n_rows, budget // 2 // (16 * n_used * d)))
+    most_blocks = min(kernels.max_blocks, budget // 2 // (8 * warps * far_words + 1))
+    blocks = n_used * max(1, min(-(-step // (warps * _ROWS_A_WARP)), most_blocks // n_used))
+    far, both = xp.empty((blocks * warps, far_words)), xp.empty((2, step, n_used, d))
+    result = xp.empty(scores.shape)
+    for first in range(0, n_rows, step):
+        rows, out = scores[first : first + step], result[first : first + step]
+        opinions = {"answers": both[0], "evidence": both[1], "n_rows": len(rows), "n_used": n_used}
+        arguments = described, used, rows, n_near, far, opinions
+        kernels.launch("condition_rows", blocks, warps * WARP, *arguments, shared=shared)
+        kernels.each("weigh_components", out.size, described, places, opinions, out)
     return result

@@ -88,15 +88,23 @@ struct Split {
     i32 column, rule;
 };
 
-// What the tiles of a large node add up, and what is decided for it. Starts at zero.
+// The samples that went to one side. Their targets vary if some bit is both set and clear.
+struct Side {
+    i64 target_sum;
+    u32 set[2], clear[2];
+    i32 size, weight;
+    i32 group_weights[SPLIT_CLASSES];
+};
+
+// A large node's sums, what is decided for it, and its children's sums. Starts at zero.
 struct State {
     Summary summary;
     i32 group_weights[SPLIT_CLASSES];
     Split split;
     u32 subset[SUBSET_WORDS];
-    i32 n_left, n_right;
+    Side sides[2];
 };
-constexpr i32 STATE_WORDS = 48;
+constexpr i32 STATE_WORDS = 126;
 
 static_assert(sizeof(Task) == 4 * TASK_WORDS && sizeof(State) == 4 * STATE_WORDS, "see grow.py");
 

@@ -75,7 +75,7 @@ __device__ inline bool deal(const Plan& plan, const View& node, i32 attempt, i32
 }
 
 // Calls visit(sample, shuffled bin) for this lane's share of the samples.
-template <class Visit>
+template <bool ROWS_ONLY = false, class Visit>
 __device__ inline void walk(const Plan& plan, const View& node, const Candidate& mine,
                             Visit visit) {
     constexpr i32 AHEAD = 4;  // bins that are loaded before the first is used
@@ -84,7 +84,11 @@ __device__ inline void walk(const Plan& plan, const View& node, const Candidate&
     for (i32 first = 0; first < node.size; first += WARP) {
         const i32 n_staged = min(WARP, node.size - first);
         __syncwarp();
-        if (lane_index() < n_staged) staged[lane_index()] = node.samples[first + lane_index()];
+        if (lane_index() < n_staged) {
+            const Sample& sample = node.samples[first + lane_index()];
+            if (ROWS_ONLY) staged[lane_index()].row = sample.row;
+            else staged[lane_index()] = sample;
+        }
         __syncwarp();
         for (i32 i = lane_index() >> shift; mine.place >= 0 && i < n_staged; i += AHEAD * step) {
             i32 bins[AHEAD];
@@ -113,8 +117,9 @@ struct Range {
 
 __device__ inline Range find_range(const Plan& plan, const View& node, const Candidate& mine) {
     Range range = {N_BINS - 1, 0};
-    walk(plan, node, mine,
-         [&](const Sample&, i32 bin) { range = {min(range.low, bin), max(range.high, bin)}; });
+    walk<true>(plan, node, mine, [&](const Sample&, i32 bin) {
+        range = {min(range.low, bin), max(range.high, bin)};
+    });
     for (i32 step = mine.width; step < WARP; step *= 2) {
         const i32 other = __shfl_xor_sync(ALL_LANES, range.high << 8 | range.low, step);
         range = {min(range.low, other & 255), max(range.high, other >> 8)};

@@ -19,7 +19,6 @@ _POOLED_CELLS = 150
 # On a small table even those are few, so all weights lean on the usual ones as well.
 _USUAL_CELLS = 10
 _GROSS_MISS = 5.0  # in typical errors: one outlier must not set the weights
-_BANDS, _BAND_CELLS, _CLEARLY_QUIETER = 4, 15, float(__import__("os").environ.get("Q",4))  # bands of fills, weighed apart if they err less
 _CLEAR_WIN = 1.5  # standard errors by which another source must beat the first, among many levels
 _LEAST_WEIGHT = 0.05  # a source with less is not worth fitting
 
@@ -154,24 +153,8 @@ class _Evidence:
         squares = np.diagonal(terms, axis1=1, axis2=2)
         means = self.sums(squares)[-1] / np.maximum(self.sums(np.ones(len(terms)))[-1], 1)[:, None]
         typical = np.maximum(means.min(axis=1), 1e-12 * means.max(axis=1) + 1e-300)[self.slots]
-        if float(__import__("os").environ.get("Q",4)): typical = np.clip(_CLEARLY_QUIETER * self._nearby(squares, typical), typical * 1e-4, typical)
         units = np.maximum(typical, squares.min(axis=1) / _GROSS_MISS**2)
         return self.sums(terms / units[:, None, None])
-
-    def _nearby(self, squares: np.ndarray, typical: np.ndarray) -> np.ndarray:
-        """The best source's mean squared miss among the cells of a slot whose fills are as large.
-
-        Errors in a skewed column grow with the value. Were they all counted alike, the large
-        values alone would set the weights, and a small town could get five times its record.
-        """
-        order = np.lexsort((np.median(self.fills, axis=1), self.slots))
-        sizes, bands = np.bincount(self.slots), np.empty(len(order), np.int64)
-        slots = self.slots[order]
-        ranks = np.arange(len(order)) - (np.cumsum(sizes) - sizes)[slots]
-        bands[order] = slots * _BANDS + ranks * _BANDS // sizes[slots]
-        counts = np.bincount(bands)[bands]
-        means = np.min([np.bincount(bands, own)[bands] for own in squares.T], axis=0) / counts
-        return np.where((counts >= _BAND_CELLS) & (self.n_levels[self.slots] == 0), means, typical)
 
     def fit(self) -> np.ndarray:
         """Return (N_FOLDS + 1, slots, sources) weights."""
@@ -219,9 +202,10 @@ class BlendLearner(Learner):
         first = max(sources, key=lambda source: source.usual_weight or 0.0)
         sources.sort(key=lambda source: source != first)
         self.partners = partners = trial.state.links.partners
-        evidence = _Evidence(trial, sources, self.partners)
-        weights = evidence.fit()
-        trial.fills = evidence.blended(weights)
+        with trial.state.backend.stage("weigh"):
+            evidence = _Evidence(trial, sources, self.partners)
+            weights = evidence.fit()
+            trial.fills = evidence.blended(weights)
 
         both = weights[-1].reshape(2, len(partners), len(sources)).swapaxes(1, 2)
         unused = ~both.any(axis=0)

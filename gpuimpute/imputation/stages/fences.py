@@ -12,7 +12,6 @@ import numpy as np
 from gpuimpute.imputation.scoring.resemblance import chances
 from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage
-from gpuimpute.imputation.stages.rough import sorted_columns
 from gpuimpute.imputation.state import FillState, Layout, Source
 from gpuimpute.seeds import FENCES, spawn_seeds
 from gpuimpute.storage import checks
@@ -50,7 +49,8 @@ class Fences(Stage):
 def _tame_ends(state: FillState) -> np.ndarray:
     """(2, 2, p): below and above, the last tame value and the first far one, or NaN if none."""
     backend, xp = state.backend, state.backend.xp
-    ordered, counts = sorted_columns(state, ~state.gaps)
+    ordered = xp.sort(xp.ascontiguousarray(xp.where(state.gaps, np.inf, state.values).T), axis=1)
+    counts = (~state.gaps).sum(axis=0)
     columns, last = xp.arange(len(ordered))[:, None], xp.maximum(counts - 1, 0)[:, None]
     tail = xp.maximum((last * _MOST_WILD).astype(np.int64), (last >= 10).astype(np.int64))
     # Places in the tail, from its inner end outwards.

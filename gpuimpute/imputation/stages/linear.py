@@ -162,7 +162,7 @@ def _fit(state: FillState, informing: np.ndarray, twice: bool) -> LinearMixture:
     host = CpuBackend(backend.n_jobs)
     rng = np.random.default_rng(spawn_seeds(state.seed, 1, LINEAR_STREAM))
     most = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(n_levels)))
-    with backend.stage("mixture"), one_thread():
+    with backend.stage("fit mixture"), one_thread():
         sample, is_category = state.sample(most, rng), n_levels > 0
         # Until it has scores, a category counts as its mode against the rest.
         scores, centres, scales = _standardised(

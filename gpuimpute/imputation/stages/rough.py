@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.stages.base import Learner, Stage, run_with_practice
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
@@ -29,21 +27,12 @@ class RoughFix(Stage):
         checks.check_codes(self.fills[None], layout.n_levels, "rough fills")
 
 
-def sorted_columns(state: FillState, cells: Array) -> tuple[Array, Array]:
-    """Each column's `cells` in order, padded with infinity to (p, n), and how many there are."""
-    xp = state.backend.xp
-    columns = xp.ascontiguousarray(xp.where(cells, state.values, np.inf).T)
-    return xp.sort(columns, axis=1), cells.sum(axis=0)
-
-
 class RoughLearner(Learner):
     def fit(self, state: FillState) -> list[Stage]:
         backend, xp = state.backend, state.backend.xp
         with backend.stage("rough fix"):
-            ordered, counts = sorted_columns(state, state.examples)
-            columns = xp.arange(len(ordered))
-            medians = ordered[columns, (counts - 1) // 2] / 2 + ordered[columns, counts // 2] / 2
+            medians = backend.medians(state.values, state.examples)
             # Levels are coded by falling frequency, so the mode is 0.
-            has_median = backend.to_device(state.layout.n_levels == 0) & (counts > 0)
+            has_median = backend.to_device(state.layout.n_levels == 0) & ~xp.isnan(medians)
             stage = RoughFix(state.clip(xp.where(has_median, medians, 0.0)))
             return run_with_practice(stage, state)

@@ -58,3 +58,11 @@ extern "C" __global__ void scale_span(Span span, i32 n) {
     for (i64 i = span.first + thread_index(); i < n; i += thread_count())
         span.values[i] = (i64)((span.negate ? -span.scale : span.scale) * span.values[i]);
 }
+
+// No fault: its traffic is known.
+extern "C" __global__ void copy_strided(const i32* values, i32 stride, i32* out) {
+    __shared__ i32 cells[64];
+    cells[threadIdx.x] = values[thread_index() * stride];
+    __syncthreads();
+    out[thread_index()] = cells[63 - threadIdx.x];
+}

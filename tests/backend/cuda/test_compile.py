@@ -1,57 +1,21 @@
 """Every kernel compiles with NVRTC, with the run-time options, for each supported GPU."""
 
-import ctypes
 import re
-from functools import cache
-from importlib import metadata
 
 import pytest
 
 from gpuimpute.backend.cuda.compiler import COMPILE_OPTIONS, all_sources
 from gpuimpute.backend.cuda.launcher import MAX_SHARED_BYTES
+from tests.backend import nvrtc
 from tests.conftest import require
 
 # Operations that round differently from the CPU's, and sums whose order is not fixed.
 INEXACT = re.compile(r"\b(?:fma|mad)\.\S*f(?:32|64)|\.approx|div\.full|\b(?:atom|red)\.\S*\.f\d\d")
-NVRTC_PACKAGES = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
-
-
-@cache
-def load_nvrtc(version):
-    """Through ctypes, because one process can hold cuda-bindings for only one CUDA version."""
-    package = next(iter(metadata.distributions(name=NVRTC_PACKAGES[version])), None)
-    require(package, f"{NVRTC_PACKAGES[version]} is not installed")
-    paths = {file.name: str(file.locate()) for file in package.files}
-    ctypes.CDLL(next(paths[name] for name in paths if name.startswith("libnvrtc-builtins.so")))
-    return ctypes.CDLL(paths[f"libnvrtc.so.{version}"])
 
 
 def compile_source(text, architecture, options=COMPILE_OPTIONS, version=13):
-    """The PTX and the assembler's resource report."""
-    nvrtc, program = load_nvrtc(version), ctypes.c_void_p()
-
-    def fetch(what):
-        size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-        return buffer.value.decode()
-
-    # CuPy adds -ftz=true to whatever it is given. A cached result would come with no report.
-    options = [
-        *options,
-        "-ftz=true",
-        f"-arch=sm_{architecture}",
-        "--ptxas-options=-v",
-        "--no-cache",
-    ]
-    argv = (ctypes.c_char_p * len(options))(*map(str.encode, options))
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernels.cu", 0, None, None)
-    status = nvrtc.nvrtcCompileProgram(program, len(options), argv)
-    assert status == 0, fetch("ProgramLog")
-    result = fetch("PTX"), fetch("ProgramLog")
-    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return result
+    require(nvrtc.installed(version), f"{nvrtc.PACKAGES[version]} is not installed")
+    return nvrtc.compile_source(text, architecture, options, version)
 
 
 @pytest.mark.parametrize(

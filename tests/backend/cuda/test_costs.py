@@ -13,7 +13,7 @@ from tests.backend.emulator.arrays import memory
 DEPTH = 4
 
 
-@pytest.mark.parametrize(("splitter", "per_level"), [("best", 5), ("random", 6)])
+@pytest.mark.parametrize(("splitter", "per_level"), [("best", 4), ("random", 5)])
 @pytest.mark.parametrize(("n_forests", "n_trees", "n_columns"), [(1, 1, 3), (1, 12, 3), (6, 2, 40)])
 def test_growing_costs_the_same_for_any_batch(
     cpu, gpu, counters, monkeypatch, splitter, per_level, n_forests, n_trees, n_columns
@@ -27,8 +27,8 @@ def test_growing_costs_the_same_for_any_batch(
     counters.reset()
     gpu.grow(*arguments)
     n_levels = DEPTH + 1
-    # The sixth finishes the small nodes, if there are any.
-    assert counters.launches - per_level * n_levels in (5, 6)
+    # The seventh finishes the small nodes, if there are any.
+    assert counters.launches - per_level * n_levels in (6, 7)
     assert counters.syncs == 3 + n_levels
     assert counters.operations <= 20 + 3 * n_levels
     assert counters.bytes_to_host == 4 * n_forests * n_trees + 12 * (n_levels + 1) + 4

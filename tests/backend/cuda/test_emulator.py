@@ -7,7 +7,7 @@ import pytest
 
 from gpuimpute.backend.cuda.compiler import read_source
 from gpuimpute.backend.cuda.launcher import Kernels
-from tests.backend.emulator.kernels import KernelFault
+from tests.backend.emulator.kernels import KernelFault, profile
 
 PLANTED = read_source(Path(__file__).with_name("planted.cu"))
 
@@ -34,6 +34,17 @@ def test_planted_fault_is_caught_and_its_repair_passes(cuda, counters, kernel, f
     kernels.launch(kernel, blocks, 64, out, 128, False, shared=256)
     assert out.get().sum() == 128
     assert counters.launches == 2
+
+
+@pytest.mark.parametrize(("stride", "sectors_read"), [(0, 1), (1, 4), (8, 32), (50, 32)])
+def test_global_memory_is_counted_by_bytes_and_by_sectors(cuda, counters, stride, sectors_read):
+    memory = cuda.zeros(8000, np.int32)
+    memory = memory[-memory.data.ptr % 32 // 4 :]
+    with profile() as works:
+        Kernels(cuda, [PLANTED]).launch("copy_strided", 2, 64, memory, stride, memory[7200:])
+    work, n_warps = works["copy_strided"], 4
+    assert (work.launches, work.bytes) == (1, 2 * 4 * 128)
+    assert work.sector_bytes == n_warps * 32 * (sectors_read + 4)
 
 
 def test_fresh_memory_is_poisoned(cuda, counters):

@@ -8,7 +8,7 @@ import pytest
 
 import gpuimpute as gi
 from gpuimpute.backend.cpu.launcher import Threads
-from gpuimpute.imputation.stages import boosting
+from gpuimpute.imputation.stages import blend, boosting
 
 FEW = {"n_estimators": 4, "max_iter": 2, "random_state": 3}
 IMPUTERS = {
@@ -102,6 +102,7 @@ def test_launches_do_not_grow_with_trees_or_columns(cuda, counters, method, monk
     # Boosting stops when it no longer gains, which depends on the values. Hold it to two rounds.
     monkeypatch.setattr(boosting, "_ROUNDS", 2)
     monkeypatch.setattr(boosting, "_LEAST_GAIN", -np.inf)
+    monkeypatch.setattr(blend, "_LEAST_WEIGHT", -np.inf)  # no source is dropped, likewise
     few, many = (
         costs(cuda, counters, 60, n_columns, method=method, n_estimators=n_trees, max_iter=1)
         for n_trees, n_columns in ((2, 3), (12, 9))
@@ -131,3 +132,19 @@ def test_work_on_the_host_keeps_to_n_jobs(cuda, penguins, monkeypatch, n_jobs):
     monkeypatch.setattr(Threads, "__init__", counting)
     gi.AutoImputer(device="cuda", n_jobs=n_jobs, **FEW).fit(penguins.iloc[::4])
     assert counts == {n_jobs}
+
+
+@pytest.mark.parametrize("container", [np.asarray, np.asfortranarray, pd.DataFrame])
+def test_a_host_table_goes_up_once_and_only_its_fills_come_back(cuda, counters, container):
+    def traffic(n_rows):
+        rng = np.random.default_rng(0)
+        values = rng.normal(size=(n_rows, 1)) + rng.normal(size=(n_rows, 4))
+        values[rng.random(values.shape) < 0.02] = np.nan
+        counters.reset()
+        gi.impute(container(values), max_fit_rows=60, **FEW)
+        return copy(counters), values.nbytes, 8 * np.isnan(values).sum()
+
+    found, table_bytes, fill_bytes = traffic(60_000)
+    assert table_bytes <= found.bytes_to_device <= 1.2 * table_bytes
+    # Beside the fills, what comes back is bounded by the sample.
+    assert found.bytes_to_host <= fill_bytes + 2 * traffic(300)[0].bytes_to_host

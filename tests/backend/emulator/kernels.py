@@ -6,6 +6,9 @@ import os
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -28,7 +31,34 @@ KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\([^)]*\)\s*)?(\w+
 DYNAMIC_SHARED = re.compile(r"extern __shared__ ([\w ]+?) (\w+)\[\];")
 STATIC_SHARED = re.compile(r"__shared__ ([\w ]+?) (\w+)((?:\[[^\]]+\])*);")
 
+MOST_SHARED_BYTES = 227 * 1024  # as on an H100, for a kernel that opts in
+SECTOR_BYTES = 32
+
 executed: set[str] = set()
+_profiles = []
+
+
+@dataclass
+class Work:
+    """What the launches of one kernel did."""
+
+    launches: int = 0
+    bytes: int = 0
+    """Of global memory: each thread's loads, stores and atomics, as if nothing were cached."""
+    sector_bytes: int = 0
+    """In the 32-byte sectors that a warp reads, or writes, between two barriers or shuffles."""
+    threads: int = 0
+    shared_bytes: int = 0
+
+
+@contextmanager
+def profile():
+    """Collect each kernel's `Work` by name. Counting slows the kernels."""
+    _profiles.append(defaultdict(Work))
+    try:
+        yield _profiles[-1]
+    finally:
+        _profiles.pop()
 
 
 class KernelFault(AssertionError):
@@ -104,10 +134,12 @@ class RawKernel:
     def __init__(self, name, entry):
         self.name = name
         self._entry = entry
+        self.max_dynamic_shared_size_bytes = 48 * 1024
 
     def __call__(self, grid, block, args, *, shared_mem=0):
         (blocks,), (threads,) = grid, block
-        if not (0 < blocks < 2**31 and 0 < threads <= 1024 and 0 <= shared_mem <= 48 * 1024):
+        fits = 0 <= shared_mem <= self.max_dynamic_shared_size_bytes <= MOST_SHARED_BYTES
+        if not (0 < blocks < 2**31 and 0 < threads <= 1024 and fits):
             raise KernelFault(f"{self.name}: invalid launch {grid}, {block}, {shared_mem}")
         values = [as_bytes(argument) for argument in args]
         pointers = np.array([value.ctypes.data for value in values], dtype=np.uintp)
@@ -115,6 +147,7 @@ class RawKernel:
         ranges = reachable(values)
         counters.launches += 1
         executed.add(self.name)
+        traffic = (ctypes.c_uint64 * 2)()
         fault = runtime().launch(
             self._entry,
             ctypes.byref(Arguments(pointers.ctypes.data, sizes.ctypes.data, len(values))),
@@ -123,8 +156,15 @@ class RawKernel:
             shared_mem,
             ctypes.c_void_p(ranges.ctypes.data),
             len(ranges),
+            traffic if _profiles else None,
         )
         exposed.clear()
+        for works in _profiles:
+            work = works[self.name]
+            work.launches += 1
+            work.bytes += traffic[0]
+            work.sector_bytes += traffic[1] * SECTOR_BYTES
+            work.threads, work.shared_bytes = threads, max(work.shared_bytes, shared_mem)
         if fault:
             raise KernelFault(f"{self.name}: {fault.decode()}")
 

@@ -1,6 +1,7 @@
 """The module that stands in for `cupy`: the names in cupy_api.txt, and one pretend GPU."""
 
 import sys
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
@@ -16,7 +17,7 @@ from tests.backend.emulator.arrays import (
     ndarray,
     wrap,
 )
-from tests.backend.emulator.kernels import CompileException, RawModule
+from tests.backend.emulator.kernels import MOST_SHARED_BYTES, CompileException, RawModule
 
 ranges: list[str] = []
 """The NVTX ranges that are open."""
@@ -66,7 +67,7 @@ def synchronize():
 
 
 class Device:
-    attributes = {"MultiProcessorCount": 1}  # noqa: RUF012
+    attributes = {"MultiProcessorCount": 1, "MaxSharedMemoryPerBlockOptin": MOST_SHARED_BYTES}  # noqa: RUF012
     compute_capability = "90"
 
     def __init__(self, device=None):
@@ -83,6 +84,18 @@ class Device:
     synchronize = staticmethod(synchronize)
 
 
+allocators = ["the default pool's"]
+
+
+@contextmanager
+def using_allocator(allocator):
+    allocators.append(allocator)
+    try:
+        yield
+    finally:
+        allocators.pop()
+
+
 cupy = Namespace(
     "cupy",
     np,
@@ -94,11 +107,16 @@ cupy = Namespace(
     asnumpy=asnumpy,
     get_array_module=get_array_module,
     get_default_memory_pool=lambda: SimpleNamespace(
-        free_bytes=lambda: 0, free_all_blocks=lambda: None, total_bytes=lambda: counters.peak_bytes
+        malloc=allocators[0],
+        free_bytes=lambda: 0,
+        free_all_blocks=lambda: None,
+        total_bytes=lambda: counters.peak_bytes,
     ),
     linalg=Namespace("cupy.linalg", np.linalg),
     cuda=SimpleNamespace(
         Device=Device,
+        get_allocator=lambda: allocators[-1],
+        using_allocator=using_allocator,
         compiler=SimpleNamespace(CompileException=CompileException),
         memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
         nvtx=SimpleNamespace(available=True, RangePush=ranges.append, RangePop=ranges.pop),

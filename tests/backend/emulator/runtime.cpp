@@ -12,6 +12,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <unordered_set>
 #include <vector>
 
 namespace emulator {
@@ -23,18 +24,22 @@ struct Arguments;
 struct Range {
     uintptr_t start, end;
 };
+struct Traffic {
+    Word bytes, sectors;  // of global memory: `kernels.Work` defines them
+};
 [[noreturn]] void fail(const char* format, ...);
 
 namespace {
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10, POISON = 0xCD;
-constexpr int MAX_SHARED_BYTES = 48 << 10, GUARD_BYTES = 4096, MAX_DECLARATIONS = 64;
-constexpr int HISTORY_SIZE = 1 << 16;
+constexpr int MAX_SHARED_BYTES = 227 << 10, GUARD_BYTES = 4096, MAX_DECLARATIONS = 64;
+constexpr int HISTORY_SIZE = 1 << 16, SECTOR_BYTES = 32;
 
 struct Warp {
     unsigned ready, arrived;
     int line;
     Word epoch;  // When its lanes last met at a barrier.
     Word offered[32], exchanged[32];
+    std::unordered_set<Word> sectors;  // Touched since its lanes last met.
 };
 
 // The latest write to an address. Addresses that share a slot evict each other.
@@ -60,6 +65,7 @@ void (*entry)(const Arguments*);
 const Arguments* arguments;
 int n_blocks, n_threads, n_fibers, block, thread, n_finished, n_waiting, barrier_line;
 int shared_bytes;
+Traffic* traffic;  // Null unless a test is counting.
 unsigned ready_warps;
 Word now, launch_epoch, block_start, block_epoch;
 
@@ -95,8 +101,13 @@ void suspend() {
     run_another(contexts[thread]);
 }
 
+void forget_sectors(Warp& warp) {
+    if (!warp.sectors.empty()) std::unordered_set<Word>().swap(warp.sectors);
+}
+
 void wake_all() {
     for (int first = 0; first < n_threads; first += 32) {
+        forget_sectors(warps[first / 32]);
         warps[first / 32].ready = n_threads - first >= 32 ? ~0u : (1u << (n_threads - first)) - 1;
         ready_warps |= 1u << first / 32;
     }
@@ -133,6 +144,7 @@ Warp& meet_warp(unsigned mask, Word value, int line, bool orders_memory) {
         return warp;
     }
     std::memcpy(warp.exchanged, warp.offered, sizeof warp.offered);
+    forget_sectors(warp);
     warp.arrived = 0;
     warp.ready = ~0u;
     if (orders_memory) warp.epoch = ++now;
@@ -140,7 +152,7 @@ Warp& meet_warp(unsigned mask, Word value, int line, bool orders_memory) {
 }
 
 char* allocate_shared(size_t bytes) {
-    if ((shared_bytes += bytes) > MAX_SHARED_BYTES) fail("more than 48 KB of shared memory");
+    if ((shared_bytes += bytes) > MAX_SHARED_BYTES) fail("too much shared memory");
     const uintptr_t end =
         shared_ranges.empty() ? uintptr_t(shared_memory) : shared_ranges.back().end;
     const uintptr_t start = (end + GUARD_BYTES + 63) / 64 * 64;
@@ -157,6 +169,12 @@ bool covers(const std::vector<Range>& ranges, uintptr_t address, size_t bytes) {
 enum Access { READ, WRITE, ATOMIC };
 const char* const ACCESS_NAMES[] = {"read", "write", "atomic"};
 
+void count(uintptr_t address, size_t bytes, Access access) {
+    traffic->bytes += bytes;
+    for (Word sector = address / SECTOR_BYTES; sector * SECTOR_BYTES < address + bytes; sector++)
+        traffic->sectors += warps[thread / 32].sectors.insert(2 * sector + (access != READ)).second;
+}
+
 inline void check(const void* pointer, size_t bytes, Access access, size_t alignment) {
     const uintptr_t address = uintptr_t(pointer);
     if (address - uintptr_t(stacks[thread]) < STACK_BYTES) return;
@@ -165,6 +183,7 @@ inline void check(const void* pointer, size_t bytes, Access access, size_t align
     if (!covers(is_shared ? shared_ranges : global_ranges, address, bytes))
         fail("out-of-range %s of %zu bytes in %s memory", ACCESS_NAMES[access], bytes, space);
     if (address % alignment) fail("misaligned %s of %zu bytes", ACCESS_NAMES[access], bytes);
+    if (traffic && !is_shared) count(address, bytes, access);
 
     Write& last = history[(address * 0x9E3779B97F4A7C15ull >> 48) % HISTORY_SIZE];
     if (last.address == address && !(last.atomic && access == ATOMIC)) {
@@ -239,8 +258,9 @@ void check_atomic(void* address, unsigned long bytes) { check(address, bytes, AT
 
 // Returns null, or what went wrong. `ranges` are the arguments' memory, sorted and disjoint.
 extern "C" const char* launch(void (*kernel)(const Arguments*), const Arguments* given, int blocks,
-                              int threads, int dynamic_bytes, const Range* ranges, int n_ranges) {
-    entry = kernel, arguments = given, n_blocks = blocks, n_threads = threads;
+                              int threads, int dynamic_bytes, const Range* ranges, int n_ranges,
+                              Traffic* counted) {
+    entry = kernel, arguments = given, traffic = counted, n_blocks = blocks, n_threads = threads;
     for (; n_fibers < n_threads; n_fibers++) make_fiber();
     global_ranges.assign(ranges, ranges + n_ranges);
     shared_ranges.clear();
