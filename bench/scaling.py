@@ -24,11 +24,14 @@ SHAPES = {
 }
 
 
-def measure(method: str, n_rows: int, n_columns: int, rate: float, copies: float) -> dict[str, Any]:
+def measure(
+    method: str, n_rows: int, n_columns: int, rate: float, copies: float, whole: bool = True
+) -> dict[str, Any]:
     import gpuimpute as gi
     from gpuimpute.backend import record_stages
 
-    options = {"method": method, "random_state": 0, "device": "cpu", "max_fit_rows": None}
+    options = {"method": method, "random_state": 0, "device": "cpu"}
+    options |= {"max_fit_rows": None} if whole else {}
     gi.impute(synthetic.with_gaps(300, 5, rate), **options)
 
     rng = np.random.default_rng(0)
@@ -88,13 +91,13 @@ def _stage_plot(points: list[Outcome], folder: Path) -> str:
     canvas, (axis,) = draw.figure()
     canvas.set_figwidth(9.2)
     labels = [f"{p['method']}, {_shape(p)}" for p in points]
-    names = sorted({name for p in points for name in p["stages"]})
+    names = sorted({n for p in points for n, s in p["stages"].items() if s > 0.03 * p["seconds"]})
     left = np.zeros(len(points))
     for name in names:
         shares = np.array([100 * p["stages"].get(name, 0) / p["seconds"] for p in points])
         axis.barh(labels, shares, left=left, label=name)
         left += shares
-    axis.barh(labels, 100 - left, left=left, label="outside any stage", color="lightgray")
+    axis.barh(labels, 100 - left, left=left, label="smaller stages", color="lightgray")
     axis.set(xlabel="Share of the time (%)", xlim=(0, 100))
     axis.invert_yaxis()
     axis.grid(False)

@@ -14,6 +14,7 @@ from gpuimpute.table.base import LABELS
 _FEWEST_ROWS, _MOST_LEVELS, _MOST_COLUMNS = 12, 12, 300
 _ODDS = 14  # against chance, in logs: a million to one, since many pairs are tried
 _EXPLAINED, _NEARLY_ALL = 0.5, 0.7  # of the column's gaps
+_SEXES = {"sex", "gender", "male", "female", "man", "woman"}
 _TIMES = {"year", "yr", "date", "wave", "month", "time", "day", "period", "season", "visit"}
 
 
@@ -80,7 +81,9 @@ def _cause(column: Sampled, cause: Sampled) -> _Cause | None:
                 f"{name} != {labels[0]!r}" if len(labels) == 1 else f"{name} not in {labels!r}"
             )
         says_no = len(labels) == 1 and re.match(r"(?i)0$|no|never", str(labels[0])) is not None
-        is_answer = says_no or len(values) <= (2 if cause.is_number else 3)
+        # Any other label as often marks a site or an arm in which a real value went unmeasured.
+        is_sex = _SEXES.intersection([*cause.words, str(labels[0]).lower()] if labels else ())
+        is_answer = says_no or bool(is_sex)
     else:
         below, above = cause.values < beside[0], cause.values > beside[-1]
         rows, is_low = (below, True) if below.sum() >= above.sum() else (above, False)

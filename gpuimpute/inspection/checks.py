@@ -30,8 +30,10 @@ from gpuimpute.table import Column, Schema, Table, TableLike, as_table
 # column's own.
 _FOR_ALL = ("code", "wild value", "stand-in")
 _FOR_FILLED = ("does not apply", "identifier", "time as number", "notes")
+WARNED_OF = _FOR_ALL + _FOR_FILLED
 # The rules of these kinds are more often wrong than right, so they are offered and not applied.
-DOUBTFUL = ("possible code", "possible stand-in", "missing by design")
+DOUBTFUL = ("possible code", "possible stand-in", "possible order", "missing by design")
+_NOT_QUANTITIES = ("identifier", "row number", "time as number", "stray word")
 MOST_ROWS, _MOST_CELLS = 50_000, 2_000_000
 _QUICK_ROWS, _QUICK_CELLS = 4000, 100_000
 _MOST_LINES = 5
@@ -131,7 +133,7 @@ def inspect(X: TableLike) -> Inspection:
     found = [finding for column in columns for finding in odd_values(column)]
     columns = _without_codes(columns, found)
     found += [finding for column in columns for finding in odd_meanings(column)]
-    labels = {f.column for f in found if f.kind in ("identifier", "time as number", "stray word")}
+    labels = {f.column for f in found if f.kind in _NOT_QUANTITIES}
     found += absences(columns)
     found += relations([column for column in columns if column.name not in labels])
     found += keys(columns)

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuimpute.inspection.sample import Finding, Sampled
 from gpuimpute.rules.view import parse_times
+from gpuimpute.settings import mention
 
 _NAMING = {"id", "code", "zip", "zipcode", "postcode", "postal", "phone", "telephone", "fax"}
 _NAMING |= {"icd", "fips", "ssn", "isbn", "naics", "sku", "plz"}
@@ -58,7 +59,8 @@ def _as_name(column: Sampled) -> Finding | None:
     elif digits := _fixed_length(values):
         why = f"numbers that all have {digits} digits"
     elif not column.n_gaps and len(values) == n and (np.diff(column.values) == 1).mean() > 0.9:
-        why = "numbers that count the rows"
+        message = f"It counts the rows. Name it in {mention('ignore')}, or in {mention('time')}."
+        return Finding(column.name, "row number", message)
     else:
         return None
     message = f"To judge by {why}, it holds names and not quantities. A fill would invent one."

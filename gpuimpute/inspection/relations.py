@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from itertools import combinations
 
@@ -12,6 +13,7 @@ from gpuimpute.inspection.sample import Finding, Sampled
 _MOST_COLUMNS, _FEWEST_ROWS, _FEWEST_VALUES = 60, 30, 8
 _CLOSE = 0.01  # of a column's spread: what the rounding of the parts may leave
 _POWERS = {1: "{} * {}", -1: "{} / {}", -2: "{} / {} ** 2"}
+_ENDS = re.compile(r"start|stop|total|(?<![a-z])(end|begin|min|max|lo|hi|lower|upper)(?![a-z])")
 _BY_CHANCE = 0.15  # of the rows would break an order, were the columns unrelated
 
 
@@ -123,8 +125,10 @@ def _orders(columns: list[Sampled]) -> Iterator[Finding]:
         if is_reached and chance > max(_BY_CHANCE, nearest.get((second.position, key), [0])[0]):
             side = "below" if key == "min" else "above"
             message = f"It is never {side} {first.name!r} in {len(a):,} rows, though they overlap."
+            sure = not first.is_number or _ENDS.search(f"{first.name} {second.name}".lower())
+            kind = "order" if sure else "possible order"
             nearest[second.position, key] = (
                 chance,
-                Finding(second.name, "order", message, {key: first.in_formula}),
+                Finding(second.name, kind, message, {key: first.in_formula}),
             )
     yield from (finding for _, finding in nearest.values())

@@ -8,6 +8,7 @@ import gpuimpute.backend
 from gpuimpute.backend import Backend
 
 ROOT = Path(gpuimpute.backend.__file__).parent
+OF_THE_DEVICE = {"xp", "to_device", "to_host", "take_cells", "synchronize", "free_memory"}
 
 
 def jobs(folder):
@@ -20,7 +21,7 @@ def test_the_folders_have_the_same_files():
 
 def test_a_primitive_is_in_the_same_file_with_the_same_arguments():
     found = set()
-    for job in ("bayes", "grow", "mixture", "neighbours", "prune", "route"):
+    for job in ("bayes", "floats", "grow", "mixture", "neighbours", "prune", "route"):
         cpu, cuda = (
             vars(importlib.import_module(f"gpuimpute.backend.{folder}.{job}"))
             for folder in ("cpu", "cuda")
@@ -31,4 +32,4 @@ def test_a_primitive_is_in_the_same_file_with_the_same_arguments():
                 taken = list(inspect.signature(function).parameters)[1:]
                 assert taken in (declared, [*declared, "budget"]), function
             found.add(name)
-    assert Backend.__abstractmethods__ - found == {"xp", "to_device", "to_host", "synchronize"}
+    assert Backend.__abstractmethods__ - found == OF_THE_DEVICE

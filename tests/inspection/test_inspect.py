@@ -70,7 +70,9 @@ CASES = [
     ("v", (SIZE / OTHER**2).round(4), "formula", {"equals": "size / other ** 2"}, False),
     ("v", SIZE + OTHER, "formula", {"equals": "size + other"}, False),
     ("v", 2.54 * SIZE, "formula", {"equals": "2.54 * size"}, False),
-    ("v", SIZE + rng.exponential(size=N), "order", {"min": "size"}, False),
+    ("size_max", SIZE + (SLACK := rng.exponential(size=N)), "order", {"min": "size"}, False),
+    ("v", SIZE + SLACK, "possible order", {"min": "size"}, False),
+    ("v", np.where(SMOKES, np.nan, X + OTHER), "missing by design", None, False),
     ("v", AGE, "whole numbers", {"type": "integer"}, False),
 ]
 
@@ -96,6 +98,17 @@ def test_a_finding_has_its_rule_and_the_rule_ends_the_warning(name, values, kind
     filled, said = warnings_of(table)
     assert (row.message in said) == warns and filled.notna().all().all()
     assert "may spoil" not in warnings_of(table, rules=found.rules)[1]
+
+
+def test_a_count_of_the_rows_is_no_identifier():
+    found = gi.inspect(BASE.assign(t=np.arange(N), founded=1600 + np.arange(N))).findings
+    assert found["kind"].tolist() == ["row number"] * 2
+
+
+@pytest.mark.parametrize("labels", [("male", "female"), (1, 2)])
+def test_a_question_for_one_sex_does_not_apply_to_the_other(labels):
+    table = BASE[["x"]].assign(sex=np.where(SMOKES, *labels), births=np.where(SMOKES, np.nan, SIZE))
+    assert gi.inspect(table).rules == {"births": {"only_if": f"sex == {labels[1]!r}"}}
 
 
 def test_a_panel_shows_its_group_and_time():

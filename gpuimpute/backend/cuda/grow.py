@@ -182,9 +182,9 @@ class _Grower:
             if n_large == 0 or n_small + 2 * n_large > len(small):
                 finish, shared = self.splitter.finish, self.splitter.shared_bytes
                 launch(finish, n_small, WARP, plan, chunk, small, shared=shared)
+                if n_large == 0:
+                    return
                 counts[2:] = 0
-            if n_large == 0:
-                return
             counts[:2] = 0
             level = self._split_large(chunk, queue, states, n_large, n_tiles)
             states = self._states(min(2 * n_large, most_large))
