@@ -20,9 +20,9 @@ N_ROWS, N_COLUMNS, RATE = 1_000_000, 50, 0.2
 ON_HOST = ("sample", "schema", "inspect", "hide", "fit mixture", "weigh", "encode", "restore")
 
 
-def fastest(function: Callable[[], object]) -> float:
+def fastest(function: Callable[[], object], n_times: int = 5) -> float:
     seconds = []
-    for _ in range(5):
+    for _ in range(n_times):
         start = time.perf_counter()
         function()
         seconds.append(time.perf_counter() - start)

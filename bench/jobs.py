@@ -12,6 +12,7 @@ import pandas as pd
 
 from bench import cases, draw, synthetic
 from bench.context import Context, Outcome, attempt
+from bench.host import fastest
 
 COMMAND = Path(sysconfig.get_path("scripts")) / "gpuimpute"
 N_FILES, N_COLUMNS, RATE = 10, 10, 0.05
@@ -67,6 +68,22 @@ def sampled(context: Context, table: str) -> dict[str, Any]:
     return {"fits": fits}
 
 
+def wide(context: Context, folder: Path, n_columns: int) -> Outcome:
+    values = np.random.default_rng(0).normal(size=(200, 20 if context.quick else n_columns))
+    pd.DataFrame(values.round(3)).add_prefix("x").to_csv(folder / "wide.csv", index=False)
+    return _run(context, "inspect", folder / "wide.csv")
+
+
+def served(context: Context, folder: Path, table: str) -> dict[str, Any]:
+    import gpuimpute as gi
+
+    rows, path = context.table(table).iloc[:: 50 if context.quick else 1], folder / "model.gpi"
+    gi.AutoImputer(random_state=0, device="cpu").fit(rows).save(path)
+    model, record = gi.load(path, device="cpu"), rows.iloc[0].to_dict()
+    record[rows.isna().sum().idxmax()] = None
+    return {"bytes": path.stat().st_size, "seconds": fastest(lambda: model.transform(record), 100)}
+
+
 def run(context: Context) -> dict[str, Any]:
     n_rows = 10_000 if context.quick else 10_000_000
     with tempfile.TemporaryDirectory() as name:
@@ -77,6 +94,7 @@ def run(context: Context) -> dict[str, Any]:
             "`gpuimpute --help`": lambda: _run(context, "--help"),
             "penguins, first run (compiles)": lambda: _impute(*penguins, env=empty_cache),
             "penguins, second run": lambda: _impute(*penguins, env=empty_cache),
+            "`inspect` on a CSV file of 200 x 20,000": lambda: wide(context, folder, 20_000),
             "flights, CSV to CSV": lambda: flights(context, folder),
             f"{n_rows:,} x {N_COLUMNS} in {N_FILES} Parquet files, {RATE:.0%} missing, "
             "`--memory 1GB`": lambda: streamed(context, folder, n_rows),
@@ -85,8 +103,13 @@ def run(context: Context) -> dict[str, Any]:
         for title, job in jobs.items():
             context.log(title)
             commands[title] = attempt(job)
+        models = {table: attempt(served, context, folder, table) for table in ("credit", "weather")}
     context.log("fitting on a sample")
-    return {"commands": commands, "sampled": {"diamonds": attempt(sampled, context, "diamonds")}}
+    return {
+        "commands": commands,
+        "models": models,
+        "sampled": attempt(sampled, context, "diamonds"),
+    }
 
 
 def render(result: dict[str, Any], folder: Path) -> str:
@@ -97,19 +120,21 @@ def render(result: dict[str, Any], folder: Path) -> str:
             continue
         error = f"{o['error']:.3f}" if "error" in o else ""
         commands.append([title, draw.seconds(o["wall_seconds"]), draw.size(o["peak_bytes"]), error])
-    samples = []
-    for table, o in result["sampled"].items():
-        if o["status"] != "ok":
-            samples.append([table, draw.why(o), "", ""])
-        for fit in o.get("fits", []):
-            kinds = ("numeric", "categorical")
-            cells = (f"{fit[kind]:.3f} ({fit[kind] / o['fits'][-1][kind]:.2f})" for kind in kinds)
-            samples.append([table, f"{fit['n_rows']:,}", *cells])
-    header = ["Table", "`max_fit_rows`", "Numeric error (over all rows')", "Share wrong (the same)"]
-    return "\n\n".join(
-        [
-            draw.table(["Job", "Time", "Peak memory", "Numeric error"], commands),
-            "### Accuracy given up by fitting on a sample",
-            draw.table(header, samples),
-        ]
+    models = [
+        f"{table}, {o['bytes'] / 1e6:.1f} MB and {o['seconds'] * 1e3:.1f} ms"
+        if o["status"] == "ok"
+        else f"{table}, {draw.why(o)}"
+        for table, o in result["models"].items()
+    ]
+    fits = result["sampled"].get("fits", [])
+    samples = [
+        f"{fit['numeric'] / fits[-1]['numeric']:.2f} and "
+        f"{fit['categorical'] / fits[-1]['categorical']:.2f} from {fit['n_rows']:,} rows"
+        for fit in fits[:-1]
+    ]
+    return (
+        f"{draw.table(['Job', 'Time', 'Peak memory', 'Numeric error'], commands)}\n\n"
+        f"A default model's file, and its time to fill one record (the fastest of 100): "
+        f"{'; '.join(models)}. Fitted on a sample of diamonds, the numeric error and the share "
+        f"wrong, over those of a fit on all rows: {'; '.join(samples) or 'not measured'}."
     )

@@ -128,8 +128,13 @@ class RuledTable(Table):
     def _take(self, rows: np.ndarray) -> Any:
         return self.table._take(rows)
 
+    def select(self, positions: Iterable[int]) -> Self:
+        chosen = list(positions)
+        rules = {k: self.rules[j] for k, j in enumerate(chosen) if j in self.rules}
+        return type(self)(self.table.select(chosen), rules)
+
     def _select(self, positions: list[int]) -> Any:
-        raise NotImplementedError("rules are by position, so select columns before applying them")
+        return self.table._select(positions)
 
     def _append(self, names: list[Any], flags: list[Any]) -> Any:
         return self.table._append(names, flags)

@@ -199,9 +199,12 @@ def test_the_command_takes_a_rules_file_through_fit_apply_and_draws(command):  #
         'day = { format = "%Y%m%d" }\nland = { missing = ["-"] }\n'
     )
     flags = "--strict --seed 0 --json -q"
-    fitted = command(f"impute in.csv -o a.csv --rules rules.toml --save-model m {flags}").summary
+    fitted = command(
+        f"impute in.csv -o a.csv --rules rules.toml --save-model m --report a.html {flags}"
+    ).summary
     command("apply m in.csv -o b.csv --strict --memory 50KB")
-    command(f"impute in.csv -o c.csv --rules rules.toml --draws 2 {flags}")
+    command(f"impute in.csv -o c.csv --rules rules.toml --draws 2 --report c.html {flags}")
+    assert all("a day" in Path(page).read_text() for page in ("a.html", "c.html"))
     assert fitted["n_inapplicable"] > 100 and Path("a.csv").read_text() == Path("b.csv").read_text()
     for name in ("a.csv", "c-2.csv"):
         filled = pd.read_csv(name, keep_default_na=False, na_values=[""])
@@ -214,4 +217,4 @@ def test_the_command_takes_a_rules_file_through_fit_apply_and_draws(command):  #
         )
         assert (filled["a day"].notna() == (filled.smoker == "yes")).all()
         assert set(filled.land) == {"NA", "ZA"}
-        assert pd.to_datetime(filled.day, format="%Y%m%d").notna().all()
+        assert pd.to_datetime(filled.day.astype(str), format="%Y%m%d").notna().all()
