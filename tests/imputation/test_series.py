@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import gpuimpute as gi
+from gpuimpute.imputation.imputers import make_imputer
 from tests.cli.conftest import command  # noqa: F401
 from tests.imputation.imputers import every_imputer, maker
 
@@ -150,3 +151,16 @@ def test_draws_keep_a_series_smooth_and_a_trait_constant():
         steps = (each.groupby("unit").walk.diff().std() for each in (drawn, truth))
         assert next(steps) / next(steps) == pytest.approx(1, abs=0.12)
         assert (drawn.trait == truth.trait).all()
+
+
+@pytest.mark.parametrize("method", ["auto", "proximity", "columnwise", "rough"])
+@pytest.mark.parametrize("options", [{}, {"columns": ["y"], "predictors": ["x"]}])
+def test_a_category_that_needs_no_model_leaves_the_blend_whole(method, options, tmp_path):
+    rng = np.random.default_rng(0)
+    x, kind = rng.normal(size=300), rng.choice(list("abc"), 300)
+    y = np.where(rng.random(300) < 0.2, np.nan, x + (kind == "a") + rng.normal(size=300))
+    table = pd.DataFrame({"unit": np.arange(300) // 6, "kind": kind, "x": x, "y": y})
+    options = {"method": method, "group": "unit", "random_state": 0, **options}
+    make_imputer(**options).fit(table).save(tmp_path / "model")
+    filled = gi.impute(table, **options)
+    assert filled.y.notna().all() and gi.load(tmp_path / "model").transform(table).equals(filled)

@@ -299,7 +299,11 @@ class CategoryStartLearner(Learner):
         return self._grow(state, self.n_trees // 2 or 1)
 
     def _grow(self, state: FillState, n_trees: int) -> list[Stage]:
-        wanted = state.to_model & (state.layout.n_levels > 0) & ~state.layout.is_label
+        categories = (state.layout.n_levels > 0) & ~state.layout.is_label
+        wanted = state.to_model & categories
+        if state.order is not None and not wanted.any():
+            # A blend follows, and may have weighed this source in the trial.
+            wanted = categories & (np.cumsum(categories) == 1)
         if not wanted.any():
             return []
         grower = ColumnGrower(state, self.linear.related_columns(state, MAX_PREDICTORS))
