@@ -338,9 +338,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         rows, stages = description.rows(table, backend), self._stages_on(backend)
         values, order = description.encode(rows, labels), description.order(rows)
         with backend.stage("combine"):
-            return _Done(
-                rows, order, *run_stages(stages, description.layout, values, order, backend)
-            )
+            return _Done(rows, order, *run_stages(stages, description, values, order, backend))
 
     def _write(self, done: _Done) -> Filled:
         indicated = self.indicated_ if self.add_indicator else []

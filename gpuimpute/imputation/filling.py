@@ -53,14 +53,22 @@ class Filled:
 
 
 def run_stages(
-    stages: list[Stage], layout: Layout, values: Array, order: Order | None, backend: Backend
+    stages: list[Stage],
+    described: Description,
+    values: Array,
+    order: Order | None,
+    backend: Backend,
 ) -> tuple[Array, Array]:
     """Return (n, p) fills, valid in the gaps, and the cells that got the rough fix.
 
     `values` is overwritten, a chunk at a time.
     """
     xp, last = backend.xp, [stage for stage in stages if stage.takes_all_rows]
-    if len(stages) == 1 and isinstance(stages[0], RoughFix):  # it needs no workspace
+    layout = described.layout
+    if not len(values):
+        return values, xp.isnan(values)
+    # The rough fix needs no workspace, unless rules have put fills of their own into `values`.
+    if len(stages) == 1 and isinstance(stages[0], RoughFix) and not described.rules:
         return xp.broadcast_to(stages[0].fills, values.shape), xp.isnan(values)
     n_trees = max((stage.n_trees for stage in stages), default=0)
     step = max(1, backend.budget // (_BYTES_A_CELL * values.shape[1] + _BYTES_A_TREE * n_trees + 1))

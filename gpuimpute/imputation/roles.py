@@ -85,7 +85,7 @@ class Description:
                 warn_caller(warning_of(lines))
 
     def order(self, rows: Rows) -> Order | None:
-        if self.keys is None:
+        if self.keys is None or not rows.view.n_rows:
             return None
         with rows.backend.stage("neighbours"):
             return Order(rows.backend, self.keys.read(rows.view, align(rows.view, self.schema)))
