@@ -85,24 +85,19 @@ def ratios(group: dict[str, Any], method: str, kind: str) -> dict[str, float]:
     }
 
 
-def _group_table(group: dict[str, Any]) -> str:
-    def cell(name: str, method: str, kind: str) -> str:
-        outcome = group[name][method]
-        if outcome.get("status", "ok") != "ok":
-            return draw.why(outcome)
-        if outcome[kind] is None:
-            return ""
-        ratio = ratios(group, method, kind).get(name) if method in IMPUTERS else None
-        return f"{outcome[kind]:.3f}" + (f" ({ratio:.2f})" if ratio else "")
-
-    def mean(method: str, kind: str) -> str:
-        values = list(ratios(group, method, kind).values())
-        return f"**{cases.geometric_mean(values):.3f}**" if values and method in IMPUTERS else ""
-
-    columns = [(method, kind) for kind in KINDS for method in ("missForest", *IMPUTERS)]
-    rows = [[name, *(cell(name, *column) for column in columns)] for name in group]
-    rows.append(["Geometric mean of the ratios", *(mean(*column) for column in columns)])
-    return draw.table(["Table", *(f"{method}, {kind}" for method, kind in columns)], rows)
+def _summary(group: dict[str, Any], method: str) -> list[str]:
+    cells = []
+    for kind in KINDS:
+        found = pd.Series(ratios(group, method, kind), dtype=float)
+        if found.empty:
+            cells += ["", ""]
+            continue
+        cells += [f"**{cases.geometric_mean(list(found)):.3f}** ({found.median():.3f})"]
+        cells += [f"{found.max():.2f} ({found.idxmax().split()[0]})"]
+    stated = pd.Series(
+        [x for row in group.values() for x in row[method].get("stated_over_true", [])]
+    )
+    return [*cells, f"{stated.median():.2f}, off by {(stated - 1).abs().median():.0%}"]
 
 
 def _plot(result: dict[str, Any], folder: Path) -> str:
@@ -123,33 +118,24 @@ def _plot(result: dict[str, Any], folder: Path) -> str:
     return draw.save(canvas, folder, "accuracy", "Error relative to missForest, by table")
 
 
-def _calibration_table(result: dict[str, Any]) -> str:
-    rows = []
-    for group, title in GROUPS.items():
-        for method in IMPUTERS:
-            parts = [row[method].get("stated_over_true", []) for row in result[group].values()]
-            if len(stated := np.concatenate(parts)):
-                off, middle = np.median(abs(stated - 1)), np.median(stated)
-                low = np.mean(stated < 1)
-                rows.append(
-                    [title, method, len(stated), f"{off:.1%}", f"{middle:.3f}", f"{low:.0%}"]
-                )
-    header = ["Tables", "Method", "Columns", "Median distance from the true error"]
-    return draw.table([*header, "Median stated / true", "Stated too low"], rows)
-
-
 def render(result: dict[str, Any], folder: Path) -> str:
-    parts = [_plot(result, folder)]
-    for group, title in GROUPS.items():
-        parts += [f"### {title}", _group_table(result[group])]
-    noise_rows = [
-        [rows, *(f"{o[kind]:.3f}" if o["status"] == "ok" else draw.why(o) for kind in KINDS)]
-        for rows, o in result["noise"].items()
+    rows = [[t, m, *_summary(result[group], m)] for group, t in GROUPS.items() for m in IMPUTERS]
+    header = ["Tables", "Method", "Numeric: mean (median)", "Worst"]
+    header += ["Categorical: mean (median)", "Worst", "`errors_` / true: medians over columns"]
+    notes = [
+        f"{name}, {method}: {draw.why(row[method])}."
+        for group in GROUPS
+        for name, row in result[group].items()
+        for method in IMPUTERS
+        if row[method]["status"] != "ok"
     ]
-    parts += [
-        "### `errors_` against the true error",
-        _calibration_table(result),
-        "### Independent noise columns",
-        draw.table(["Rows", "Numeric error / the mean's", "Share wrong / the mode's"], noise_rows),
+    noises = [
+        f"{o['numeric']:.3f} and {o['categorical']:.3f} with {n_rows} rows"
+        if o["status"] == "ok"
+        else draw.why(o)
+        for n_rows, o in result["noise"].items()
     ]
-    return "\n\n".join(parts)
+    notes.append(
+        f"On columns of noise, the errors over the mean's and the mode's: {'; '.join(noises)}."
+    )
+    return "\n\n".join([draw.table(header, rows), _plot(result, folder), " ".join(notes)])

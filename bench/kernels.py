@@ -146,12 +146,11 @@ def render(result: dict[str, Any], folder: Path) -> str:
     for name, work in sorted(launched.items()):
         own = result["resources"][name]
         share = occupancy(work["threads"], work["shared_bytes"], **own)
-        memory = f"{(work['shared_bytes'] + own['static_bytes']) / 1024:.1f}"
-        by_kernel.append([f"`{name}`", work["threads"], own["registers"], memory, f"{share:.0%}"])
+        by_kernel.append(f"`{name}` {own['registers']}, {share:.0%}")
     calls = ["Launches (0.1.0)", "CuPy calls (0.1.0)", "Synchronisations (0.1.0)"]
     return "\n\n".join(
         [
             draw.table(["Case", "MB asked for (over 0.1.0)", "MB in sectors", *calls], by_case),
-            draw.table(["Kernel", "Threads", "Registers", "Shared KiB", "Occupancy"], by_kernel),
+            f"Registers and occupancy: {'; '.join(by_kernel)}.",
         ]
     )

@@ -60,20 +60,25 @@ def _plot(result: dict[str, Any], folder: Path) -> str:
 
 
 def render(result: dict[str, Any], folder: Path) -> str:
+    def cell(o: Outcome) -> str:
+        if o["status"] != "ok":
+            return draw.why(o)
+        wrong = "" if o["categorical"] is None else f", {o['categorical']:.1%}"
+        return (
+            f"{draw.seconds(o['seconds'])}, {draw.size(o['peak_bytes'])}; {o['numeric']:.3f}{wrong}"
+        )
+
     rows, speedups = [], {}
-    for table, outcomes in result.items():
-        for name, o in outcomes.items():
-            if o["status"] != "ok":
-                rows.append([table, name, draw.why(o), "", "", ""])
-                continue
-            wrong = "" if o["categorical"] is None else f"{o['categorical']:.3f}"
-            cost = [draw.seconds(o["seconds"]), draw.size(o["peak_bytes"])]
-            rows.append([table, f"{name} {o['version']}", *cost, f"{o['numeric']:.3f}", wrong])
-        ours, theirs = outcomes["gpuimpute"], outcomes["missForest"]
+    for name in NAMES:
+        outcomes = [row[name] for row in result.values()]
+        version = next((o["version"] for o in outcomes if "version" in o), "")
+        rows.append([f"{name} {version}", *map(cell, outcomes)])
+    for table, row in result.items():
+        ours, theirs = row["gpuimpute"], row["missForest"]
         if ours["status"] == theirs["status"] == "ok":
             speedups[table] = theirs["seconds"] / ours["seconds"]
-    header = ["Table", "Imputer", "Time", "Peak memory", "Numeric error", "Share wrong"]
-    parts = [_plot(result, folder), draw.table(header, rows)]
+    header = ["Time, peak memory; numeric error, share wrong", *result]
+    parts = [draw.table(header, rows), _plot(result, folder)]
     if speedups:
         each = ", ".join(f"{table} {ratio:.1f}" for table, ratio in speedups.items())
         mean = cases.geometric_mean(list(speedups.values()))

@@ -277,7 +277,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         state = FillState(backend, description.layout, description.encode(rows, labels), self.seed_)
         state.for_new_rows, state.wanted = keep_model or sample is not table, description.wanted
         state.extra = extra if extra is not None and extra.any() else None
-        state.order = description.order(rows)
+        state.order, state.conditions = description.order(rows), rows.conditions()
         with show_progress(self.verbose), backend.stage("combine"):
             if state.wanted.any():
                 fitted = self._fit_method(state)

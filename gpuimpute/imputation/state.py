@@ -93,6 +93,7 @@ class FillState:
     wanted: np.ndarray | None = None  # host (p,) bool: the columns whose fills are kept
     # Host (n,) bool: rows that a sample holds only for a rare level. They would distort a model.
     extra: np.ndarray | None = None
+    conditions: dict[int, tuple[int, float]] = field(default_factory=dict)  # `Rows.conditions`
     order: Order | None = None  # of the table's rows, if they have groups or times
     # When these are only some rows of that table: which they are, and what all its rows hold.
     origins: Array = None

@@ -138,7 +138,9 @@ def _describe_columns(table: Table, completed: Table, imputer: Any) -> list[dict
             row["error"] = scores.format_error(found.error, found.metric, column.unit)
             row["rough fix"] = scores.format_error(found.baseline_error, found.metric, column.unit)
             row |= {"fill": _grade(ratio, found.error), "method": found.method, "note": ""}
-            if unlike >= NOTABLY_UNLIKE:
+            if column.position in conditional and left[places[column.position]] == n_gaps:
+                row |= {"fill": "does not apply", "method": "", "error": "", "rough fix": ""}
+            elif unlike >= NOTABLY_UNLIKE:
                 row["note"] = f"{unlike:.0%} of the gaps {_UNLIKE}"
             elif column.position in conditional and (n_left := left[places[column.position]]):
                 row["note"] = f"{n_left:,} left empty by its rule"

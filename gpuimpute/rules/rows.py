@@ -85,6 +85,15 @@ class Rows:
         flags = [~xp.isnan(self._given[:, group]).all(axis=1) for group in self.rules.questions]
         return xp.concatenate([values, *(flag[:, None] * 1.0 for flag in flags)], axis=1)
 
+    def conditions(self) -> dict[int, tuple[int, float]]:
+        """For each column with an `only_if`: its flag, and the share of its gaps to be left."""
+        found = {}
+        for flag, group in enumerate(self.rules.questions, self._p):
+            for j in group:
+                n_left = int(self._excluded(self._sheet(self._given, [j]), j).sum())
+                found[j] = flag, n_left / max(int(self.xp.isnan(self._quantities[:, j]).sum()), 1)
+        return found
+
     @cached_property
     def gaps(self) -> Array:
         """(n, p) bool: the cells that are gaps, and not kept codes."""

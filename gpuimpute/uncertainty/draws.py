@@ -94,6 +94,8 @@ class Chains:
         """Make more passes. Columns take turns: drawn at once, a row's gaps would not agree."""
         done, m = self.traces.shape[:2]
         self.traces = np.pad(self.traces, [(0, n_passes), (0, 0), (0, 0), (0, 0)])
+        if not self.columns:
+            return
         # The size of a stack shapes its draws, so it must not follow the memory at hand.
         size = min(_STACK_TABLES, _STACK_ROWS // len(self.values), _STACK_CELLS // self.values.size)
         for first in range(0, m, max(size, 1)):

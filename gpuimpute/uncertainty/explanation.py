@@ -218,6 +218,7 @@ class Explanation:
         rng = np.random.default_rng(spawn_seeds(self._seed, 1, _HIDING))
         numeric = [j for j in self._filled_columns if not self._layout.n_levels[j]]
         numeric = [j for j in numeric if j not in self._rows.rules.censored]
+        numeric = [j for j in numeric if j in self._with_gaps and self._gaps[:, j].any()]
         drawn = np.isin(np.arange(self._gaps.shape[1]), self._with_gaps)
         if self._keys is None or self._keys.times is None:
             return hide_cells(self._gaps & drawn, numeric, rng)

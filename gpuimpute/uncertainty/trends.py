@@ -49,7 +49,7 @@ class Terms:
         self.spreads[self.spreads == 0] = 1
         sample = values[:: -(-len(values) // _SAMPLE_ROWS)]
         parts = [self.score(np, j, column) for j, column in enumerate(sample.T)]
-        self._sample = np.concatenate(parts, axis=1).astype(np.float64)
+        self._sample = np.concatenate(parts or [sample], axis=1).astype(np.float64)
         self._usable, self._allowed = layout.predictors[self.owner], layout.allowed
         self._rankings: dict[int, np.ndarray] = {}
 

@@ -218,3 +218,16 @@ def test_the_command_takes_a_rules_file_through_fit_apply_and_draws(command):  #
         assert (filled["a day"].notna() == (filled.smoker == "yes")).all()
         assert set(filled.land) == {"NA", "ZA"}
         assert pd.to_datetime(filled.day.astype(str), format="%Y%m%d").notna().all()
+
+
+def test_gaps_that_do_not_apply_have_no_say_in_the_error():
+    rng = np.random.default_rng(0)
+    x, asked = rng.normal(size=2000), rng.random(2000) < 0.3
+    truth = pd.Series(x + 0.5 * rng.normal(size=2000))
+    table = pd.DataFrame(
+        {"x": x, "asked": asked, "y": truth.where(asked & (rng.random(2000) < 0.8))}
+    )
+    imputer = gi.AutoImputer(rules={"y": {"only_if": "asked"}}, random_state=0)
+    misses = (imputer.fit_transform(table).y - truth)[table.y.isna()].dropna()
+    assert imputer.unlike_["y"] < 0.1
+    assert imputer.errors_.loc["y", "error"] == pytest.approx(np.sqrt((misses**2).mean()), rel=0.25)

@@ -69,3 +69,12 @@ def test_the_stacked_table_holds_the_input_and_each_draw(command, tmp_path):  # 
     )
     pd.testing.assert_frame_equal(pd.read_csv(stacked), long, atol=1e-3)
     assert page.read_text().count("<img") + page.read_text().count("<svg") >= 2
+
+
+def test_tables_with_nothing_to_model_come_back():
+    table = readings(0, 30).assign(day=np.arange(30))
+    assert gi.multiple_impute(table, 2, ignore=list(table))[1].equals(table)
+    table["a"] = 2 * table.day.where(table.day == 3)
+    for options in ({}, {"time": "day"}):
+        fills = gi.explain_fills(table, rules={"a": {"equals": "2 * day"}}, **options)
+        assert len(fills.intervals()) == table.isna().sum().sum()

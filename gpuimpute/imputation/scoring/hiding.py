@@ -41,11 +41,15 @@ def log_odds_of_gaps(state: FillState, sample: np.ndarray, rng: np.random.Genera
     # A linked column would only tell that it is missing too.
     usable = ~(links.linked & (links.blocks == links.blocks[columns, None]))
     usable[np.arange(len(columns)), columns] = False
+    for j, (flag, _) in state.conditions.items():  # and so would its flag
+        usable[columns == j, flag] = False
     events = gaps[:, columns].T
     found = chances(state.backend, sample, state.layout.n_levels, events, usable, rng)
     rates = events.mean(axis=1, keepdims=True)
     certain = found > _CERTAIN + (1 - _CERTAIN) * rates
     unlike[columns] = (certain & events).sum(axis=1) / counts[columns]
+    for j, (_, left) in state.conditions.items():  # gaps that stay are the most unlike of all
+        unlike[j] = max(unlike[j] - left, 0) / (1 - left) if left < 1 else 0
     odds = found / np.maximum(1 - found, 1e-9) * (1 - rates) / rates
     return dict(zip(columns.tolist(), np.log(odds.clip(0.05, _MOST_ODDS)), strict=True)), unlike
 
