@@ -14,6 +14,7 @@ SUITES = (
     "accuracy",
     "patterns",
     "series",
+    "indicators",
     "peers",
     "rfimpute",
     "forest",

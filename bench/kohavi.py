@@ -117,14 +117,14 @@ def render(result: dict[str, Any], folder: Path) -> str:
         _findings([case for cases in inducers.values() for case in cases.values()]),
     ]
     shown = ("2-fold", "10-fold", "stratified 10-fold", f".632 x {BOOTSTRAPS[-1]}", ".632+")
-    for inducer, cases in inducers.items():
-        rows = [
-            [name, TABLES[name][1], f"{case['true']:.1f}"]
-            + [f"{case['bias'][one]:+.1f} ({case['spread'][one]:.1f})" for one in shown]
-            for name, case in cases.items()
-        ]
-        header = ["Table", "Sample", "True %", *shown[:3], ".632", ".632+"]
-        text += [f"### Bias (and spread): {inducer}", draw.table(header, rows)]
+    rows = [
+        [f"{name}, {inducer}", TABLES[name][1], f"{case['true']:.1f}"]
+        + [f"{case['bias'][one]:+.1f} ({case['spread'][one]:.1f})" for one in shown]
+        for inducer, cases in inducers.items()
+        for name, case in cases.items()
+    ]
+    header = ["Bias (and spread)", "Sample", "True %", *shown[:3], ".632", ".632+"]
+    text.append(draw.table(header, rows))
     absent = {
         f"{name} ({draw.why(case)})"
         for cases in result["inducers"].values()
@@ -135,7 +135,6 @@ def render(result: dict[str, Any], folder: Path) -> str:
         text.append(f"Not measured: {'; '.join(sorted(absent))}.")
     folds = {"-": "{}-fold", "--": "stratified {}-fold"}
     text += [
-        "### Against folds, and against bootstrap resamples",
         "Solid lines are plain folds, and dashed lines stratified ones.",
         _plot(inducers, folder, "kohavi-folds", "folds", FOLDS, folds),
         _plot(

@@ -158,17 +158,13 @@ def _series(key: str, points: list[dict[str, Any]]) -> dict[str, list[float]]:
 
 def _section(result: dict[str, Any], keys: list[str], name: str, unit: str, folder: Path) -> str:
     canvas, axes = draw.figure(1, len(keys))
-    rows = []
     for axis, key in zip(axes, keys, strict=True):
         experiment, percents = EXPERIMENTS[key], [100 * p["rate"] for p in result[key]]
-        digits = 1 if experiment.semisupervised else 4
         for method, values in _series(key, result[key]).items():
             axis.plot(percents, values, STYLES[method], label=method, markersize=5)
-            rows.append([experiment.title, method, *(f"{v:.{digits}f}" for v in values)])
         axis.set(title=experiment.title, xlabel="Cells hidden (%)", ylabel=unit)
     draw.legend(canvas, columns=5)
-    header = [unit, "Method", *(f"{percent:.0f}%" for percent in percents)]
-    return f"{draw.save(canvas, folder, name, unit)}\n\n{draw.table(header, rows)}"
+    return draw.save(canvas, folder, name, unit)
 
 
 def render(result: dict[str, Any], folder: Path) -> str:

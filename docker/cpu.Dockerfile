@@ -3,7 +3,7 @@ FROM python:3.13-slim AS build
 COPY pyproject.toml README.md /src/
 COPY gpuimpute /src/gpuimpute
 RUN python -m venv /opt/gpuimpute \
-    && /opt/gpuimpute/bin/pip install --no-cache-dir "/src[plot,dask]"
+    && /opt/gpuimpute/bin/pip install --no-cache-dir "/src[plot,dask,formats]"
 
 FROM python:3.13-slim
 COPY --from=build /opt/gpuimpute /opt/gpuimpute

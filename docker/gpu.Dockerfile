@@ -12,7 +12,7 @@ USER 1001
 COPY --chown=1001 pyproject.toml README.md /tmp/src/
 COPY --chown=1001 gpuimpute /tmp/src/gpuimpute
 # CuPy, cuML, cuDF and Dask come with the base; our extras would install second copies of them.
-RUN /opt/conda/bin/python -m pip install --no-cache-dir "/tmp/src[plot]"
+RUN /opt/conda/bin/python -m pip install --no-cache-dir "/tmp/src[plot,formats]"
 
 ENV NUMBA_CACHE_DIR=/cache/numba \
     CUPY_CACHE_DIR=/cache/cupy \

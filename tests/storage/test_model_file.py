@@ -18,6 +18,7 @@ import gpuimpute as gi
 from gpuimpute.storage.container import MAGIC, VERSION, read_model, write_model
 from tests.backend.cuda import pretend_cuml
 from tests.imputation.imputers import every_imputer, maker, quietly
+from tests.storage.version_2 import make as version_2
 from tests.table.tables import PANDAS_ONLY, PORTABLE, cells, make_frame
 
 KINDS = {name: PORTABLE[name] for name in ("float64", "text", "Int8", "zero or one")}
@@ -222,3 +223,11 @@ def test_version_1_files_still_give_their_fills(method, request):
     expected = json.loads((folder / "fills.json").read_text())
     new = pd.DataFrame(expected["rows"])
     assert cells(gi.load(folder / f"{method}.gpi").transform(new)) == expected["fills"][method]
+
+
+@pytest.mark.parametrize("name", version_2.OPTIONS)
+def test_version_2_files_still_give_their_fills(name, request):
+    folder = request.path.parent / "version_2"
+    expected = json.loads((folder / "fills.json").read_text())
+    filled = gi.load(folder / f"{name}.gpi").transform(pd.DataFrame(expected["rows"]))
+    assert cells(filled) == expected["fills"][name]
