@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from ctypes.util import find_library
 from pathlib import Path
 
+from numpy.lib import NumpyVersion
+
 from gpuimpute.backend.base import Backend
-from gpuimpute.errors import DeviceError
+from gpuimpute.errors import DeviceError, GpuImputeWarning
 
 _INSTALL = "install gpuimpute[cuda13], or gpuimpute[cuda12] for a CUDA 12 driver"
 _OR_CPU = 'or use device="cpu"'
+_OLDEST_CUPY = "14.1.1"
 
 
 def gpu_present() -> bool:
@@ -57,6 +61,13 @@ def open_cuda(ordinal: int, n_jobs: int | None, memory: int | None) -> Backend:
             f"cannot use CUDA: no kernel can be loaded on this GPU ({_gist(error)}); "
             f"{_INSTALL}, {_OR_CPU}"
         ) from error
+    if NumpyVersion(cupy.__version__.partition("+")[0]) < _OLDEST_CUPY:
+        warnings.warn(
+            f"CuPy {cupy.__version__} is older than {_OLDEST_CUPY}, so a step that runs out of GPU "
+            f"memory may give wrong results instead of an error; {_INSTALL}",
+            GpuImputeWarning,
+            stacklevel=3,
+        )
     return backend
 
 

@@ -43,6 +43,20 @@ def test_auto_warns_about_a_gpu_without_cupy(cuda, monkeypatch):
         assert get_backend().name == "cpu"
 
 
+@pytest.mark.parametrize("version", ["13.6.0", "14.0.0rc1", "14.1.0"])
+def test_old_cupy_runs_with_a_warning(cuda, monkeypatch, version):
+    monkeypatch.setattr(cuda, "__version__", version)
+    with pytest.warns(GpuImputeWarning, match=f"CuPy {version} is older"):
+        assert get_backend().name == "cuda"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("version", ["14.1.1", "14.10.0", "15.0.0a1", "14.2.0+rocm"])
+def test_recent_cupy_is_silent(cuda, monkeypatch, version):
+    monkeypatch.setattr(cuda, "__version__", version)
+    assert get_backend().name == "cuda"
+
+
 def test_old_driver(cuda, monkeypatch):
     failure = raising(RuntimeError("cudaErrorInsufficientDriver"))
     monkeypatch.setattr(cuda.cuda.runtime, "getDeviceCount", failure)
