@@ -176,14 +176,14 @@ def render(result: dict[str, Any], folder: Path) -> str:
             rows.append(
                 [
                     title,
-                    f"**{mean(ours):.2f}**",
+                    f"**{mean(ours):.2f}** ({pd.Series(ours).median():.2f})",
                     f"{max(ours.values()):.2f} ({max(ours, key=ours.__getitem__)})",
                     f"{mean(peer):.2f}",
                     f"**{stated.between(1 / FACTOR, FACTOR).mean():.0%}** of {len(stated)}",
                     f"{mean({n: o['time_ratio'] for n, o in done.items()}):.2f}",
                 ]
             )
-    header = ["Tables", "Error / interpolation's", "Worst", "Kalman smoother's"]
+    header = ["Tables", "Error / interpolation's (median)", "Worst", "Kalman smoother's"]
     header += [f"Columns stated within a factor {FACTOR}", "Time / that without the options"]
     costs = [
         f"{name} {o['ratio']:.3f}" if o["status"] == "ok" else f"{name}: {draw.why(o)}"
