@@ -25,6 +25,14 @@ class Donors:
     rows: np.ndarray  # host (g, N_DONORS) int32
     weights: np.ndarray  # host (g, N_DONORS) float64; a cell's add up to 1
 
+    def medians(self, column: np.ndarray) -> np.ndarray:
+        """(g,): the weighted median of each cell's donors in the (n,) `column`."""
+        values = column[self.rows]
+        order = np.argsort(values, axis=1, kind="stable")
+        reached = np.take_along_axis(self.weights, order, axis=1).cumsum(axis=1) >= 0.5
+        cells = np.arange(len(values))
+        return values[cells, order[cells, reached.argmax(axis=1)]]
+
 
 def grow_donor_forest(
     backend: Backend, bins: Array, target: Array, layout: Layout, column: int, seed: int

@@ -100,7 +100,8 @@ class Explanation:
 
         An interval reaches as far to each side as the cell's donors do, times a factor for the
         column. The factor is the least that covers the share `confidence` of some observed cells,
-        which are hidden and filled in a second run (split conformal prediction).
+        which are hidden and filled in a second run (split conformal prediction). The donors' median
+        is always inside.
         """
         if not (isinstance(confidence, Real) and 0 < float(confidence) < 1):
             raise InputError(f"confidence={confidence!r} must lie between 0 and 1, such as 0.9")
@@ -169,8 +170,13 @@ class Explanation:
             below, above = self._reach(j, self._donors(j, forest, hidden, trial=True), guesses)
             misses = self._values[hidden, j] - guesses
             factor = np.sort(np.maximum(-misses / below, misses / above))[rank - 1]
-            below, above = self._reach(j, self._donors(j, forest, rows), fills)
-            low, high = fills - factor * below, fills + factor * above
+            donors = self._donors(j, forest, rows)
+            below, above = self._reach(j, donors, fills)
+            # Where one value fills most of a column, the second run can hit it exactly and leave
+            # a factor of 0, while the first run's fills are just beside it.
+            middle = donors.medians(self._values[:, j])
+            low = np.minimum(fills - factor * below, middle)
+            high = np.maximum(fills + factor * above, middle)
         # A rule's bounds replace the observed range.
         least, most = (end[rows] for end in self._rows.limits(self._fills, j))
         if j not in self._rows.rules.censored:

@@ -63,6 +63,22 @@ def test_intervals_cover_when_related_columns_are_missing_together():
     assert 0.85 < ((found["low"] <= true) & (true <= found["high"])).mean() < 0.95
 
 
+@pytest.mark.parametrize("usual", [0.0, 0.5, 1.0])
+def test_intervals_cover_a_column_that_one_value_nearly_fills(usual, monkeypatch):
+    rng = np.random.default_rng(0)
+    truth = rng.random((2000, 3))
+    truth[rng.random(2000) < 0.97, 0] = usual
+    table = truth.copy()
+    table[:400, 0] = np.nan
+    fills = gi.explain_fills(table, random_state=0)
+    # The worst case: the second run gives that value exactly, and the first its mean.
+    guesses = np.broadcast_to(np.nanmedian(fills._values, axis=0), table.shape)
+    monkeypatch.setattr(fills, "_guesses", guesses)
+    fills._fills[:400, 0] = np.nanmean(fills._values[:, 0])
+    found = fills.intervals()
+    assert ((found["low"] <= truth[:400, 0]) & (truth[:400, 0] <= found["high"])).mean() > 0.9
+
+
 def test_the_table_is_imputes_and_types_are_kept():
     table = PENGUINS.astype({"body_mass_g": "Int64"})
     start = pd.Timestamp("2009-01-01", tz="Europe/Oslo")
