@@ -13,7 +13,7 @@ _MOST_COLUMNS = 2**11  # those with most gaps are searched; the search is quadra
 _LEAST_EXCESS = 0.15  # by which a column's gap must raise the chance of another's
 _PARTNERS = 8
 _COPIES = 2  # of each row; a third gained under 1%
-_PRACTICE_CELLS = 2**23
+_PRACTICE_CELLS = 2**21  # on long tables, four times as many gained under 1%
 
 
 def find_links(state: FillState) -> Links:

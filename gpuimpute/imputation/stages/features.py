@@ -12,6 +12,7 @@ from gpuimpute.storage import checks
 MAX_PREDICTORS = 63  # with the linear model, four vectors of 16
 EVEN_BINS = 0.5  # squared error is made in the tails, which bins of equal counts would blur
 _CHECKED_ROWS = 1000
+_BINNED_CELLS = 2**20
 
 
 def _cells(state: FillState, unfilled: tuple[int, ...]) -> Array:
@@ -21,14 +22,24 @@ def _cells(state: FillState, unfilled: tuple[int, ...]) -> Array:
     return state.backend.xp.where(raw, state.values, state.filled)
 
 
-def _beside(state: FillState, cells: Array, hints: list[Array]) -> Array:
+def _beside(state: FillState, parts: list[Array]) -> Array:
     xp = state.backend.xp
-    return xp.ascontiguousarray(xp.concatenate([cells, *hints], axis=1))
+    return xp.ascontiguousarray(xp.concatenate(parts, axis=1))
+
+
+def _bin(state: FillState, binning: Binning, cells: Array) -> Array:
+    """The CPU takes a few rows at a time, so that no copy of all the hints is held."""
+    backend, parts = state.backend, [cells, *state.hints]
+    step = max(_BINNED_CELLS // len(binning.gap_bins), 1)
+    if backend.name != "cpu" or len(cells) <= step:
+        return binning(backend, _beside(state, parts))
+    pieces = ([part[at : at + step] for part in parts] for at in range(0, len(cells), step))
+    return np.concatenate([binning(backend, _beside(state, piece)) for piece in pieces])
 
 
 def bin_features(state: FillState, binning: Binning, unfilled: tuple[int, ...]) -> Array:
     """(n, p + p * hints) bins of the current fill and the hints. `unfilled` columns keep gaps."""
-    return binning(state.backend, _beside(state, _cells(state, unfilled), state.hints))
+    return _bin(state, binning, _cells(state, unfilled))
 
 
 def check_features(
@@ -82,7 +93,7 @@ class Lessons:
         self.unfilled = tuple(np.flatnonzero(unfilled & (n_gaps > 0)).tolist())
         self.n_levels = np.concatenate([n_levels, np.zeros(len(n_levels) * len(state.hints), int)])
         apart = np.isin(np.arange(len(self.n_levels)), self.unfilled)
-        features = _beside(state, _cells(state, self.unfilled), state.hints)
+        features = _beside(state, [_cells(state, self.unfilled), *state.hints])
         self.binning = fit_binning(state.backend, features, self.n_levels, EVEN_BINS, apart)
 
     def bins(self) -> Array:
@@ -92,8 +103,7 @@ class Lessons:
             return bins
         cells = _cells(state, self.unfilled)[practice.origins]
         cells = xp.where(practice.hidden, _cells(practice.state, self.unfilled), cells)
-        copies = self.binning(state.backend, _beside(state, cells, practice.state.hints))
-        return xp.concatenate([bins, copies])
+        return xp.concatenate([bins, _bin(practice.state, self.binning, cells)])
 
     def columns(self, predictors: np.ndarray, offered: np.ndarray | None = None) -> np.ndarray:
         """Add each column's hints to its (p, q) `predictors`; the first only where `offered`."""

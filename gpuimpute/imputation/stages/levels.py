@@ -87,7 +87,7 @@ class LevelMeans(Stage):
         state.improve_start(
             LEVELS, corrections.corrected(xp, state.start, terms, kinds, self.weights)
         )
-        state.hints.append(terms[0])
+        state.hints.append(terms[0].copy())  # a view would keep all of `effects`
 
 
 def _fit_category(
