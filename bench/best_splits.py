@@ -46,7 +46,9 @@ def _score(context: Context, case: cases.Case) -> dict[str, Any]:
     result = {splitter: errors(splitter=splitter) for splitter in ("random", "best")}
     with (
         mock.patch("gpuimpute.imputation.imputers.uses_cuml", return_value=True),
-        mock.patch("gpuimpute.models.cuml.grow_cuml", side_effect=grow_like_cuml) as grown,
+        mock.patch(
+            "gpuimpute.imputation.stages.proximity.grow_cuml", side_effect=grow_like_cuml
+        ) as grown,
     ):
         result["cuml"] = errors(forest="cuml")
     grown.assert_called()
