@@ -24,6 +24,12 @@ def odd_meanings(column: Sampled) -> Iterator[Finding]:
         elif column.kind == "float" and column.is_whole and column.n_gaps:
             message = "It holds only whole numbers, but as floats, so its fills would be fractions."
             yield Finding(column.name, "whole numbers", message, {"type": "integer"})
+    elif column.is_number and column.n_distinct == 2 and column.is_whole and column.n_gaps:
+        first, second = map(column.value, column.tally[0])
+        # 0 and 1 are levels already, and nothing whole lies between neighbouring integers.
+        if (first, second) != (0, 1) and (column.kind == "float" or second - first > 1):
+            message = f"It holds only {first} and {second}, but its fills would lie between them."
+            yield Finding(column.name, "whole numbers", message, {"type": "category"})
     elif column.kind in ("text", "object", "category") and 2 * column.n_gaps > len(column.values):
         yield from _as_notes(column)
 

@@ -100,6 +100,14 @@ def test_a_finding_has_its_rule_and_the_rule_ends_the_warning(name, values, kind
     assert "may spoil" not in warnings_of(table, rules=found.rules)[1]
 
 
+@pytest.mark.parametrize("dtype", ["float64", "Int64"])
+@pytest.mark.parametrize("codes", [(0, 1), (1, 2), (-1, 1), (1, 5)])
+def test_the_draft_keeps_a_column_of_two_codes_to_them(codes, dtype):
+    table = BASE[["x"]].assign(arm=pd.Series(np.where(SMOKES, *codes), dtype=dtype).mask(GAPS))
+    filled = gi.impute(table, rules=gi.inspect(table).rules, random_state=0)
+    assert set(filled["arm"]) == set(codes)
+
+
 def test_a_count_of_the_rows_is_no_identifier():
     found = gi.inspect(BASE.assign(t=np.arange(N), founded=1600 + np.arange(N))).findings
     assert found["kind"].tolist() == ["row number"] * 2
