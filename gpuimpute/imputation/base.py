@@ -25,7 +25,7 @@ from gpuimpute.imputation.methods import (
     with_neighbours,
     without_trial,
 )
-from gpuimpute.imputation.roles import Description, Roles
+from gpuimpute.imputation.roles import ColumnRoles, Description
 from gpuimpute.imputation.sampling import rows_to_fit
 from gpuimpute.imputation.saving import save_imputer
 from gpuimpute.imputation.series.order import Order
@@ -38,7 +38,7 @@ from gpuimpute.inspection.series import better_from_neighbours
 from gpuimpute.io.styles import styles_in
 from gpuimpute.parameters import check_count
 from gpuimpute.progress import show_progress, warn_caller
-from gpuimpute.rules.rows import Rows
+from gpuimpute.rules.rows import EncodedRows
 from gpuimpute.rules.written import RulesLike, suggest
 from gpuimpute.seeds import SeedLike, resolve_seed
 from gpuimpute.settings import mention
@@ -64,7 +64,7 @@ _ON_DEVICE: WeakKeyDictionary[Imputer, tuple[object, str, list[Stage]]] = WeakKe
 
 
 class _Done(NamedTuple):
-    rows: Rows
+    rows: EncodedRows
     order: Order | None
     filled: Array
     fallback: Array  # bool: the cells that got the rough fix
@@ -183,8 +183,8 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         return self.group is not None or self.time is not None
 
     @property
-    def _roles(self) -> Roles:
-        return Roles(**{role.name: getattr(self, role.name) for role in fields(Roles)})
+    def _roles(self) -> ColumnRoles:
+        return ColumnRoles(**{role.name: getattr(self, role.name) for role in fields(ColumnRoles)})
 
     def _new_rows(self, X: TableLike) -> Table:
         if not is_records(X):
@@ -272,7 +272,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
             gap_counts = description.rules.view(table, schema).gap_counts()
         self.indicated_ = np.flatnonzero(gap_counts).tolist()
         self._roles.warn_of_skipped(schema, gap_counts)
-        description.warn_of_spoilers(sample, backend)
+        description.warn_of_findings(sample, backend)
         rows = description.rows(sample, backend)
         state = FillState(backend, description.layout, description.encode(rows, labels), self.seed_)
         state.for_new_rows, state.wanted = keep_model or sample is not table, description.wanted

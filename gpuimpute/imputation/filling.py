@@ -19,7 +19,7 @@ from gpuimpute.imputation.stages.neighbours import Neighbours
 from gpuimpute.imputation.stages.rough import RoughFix
 from gpuimpute.imputation.state import FillState, Layout
 from gpuimpute.progress import warn_caller
-from gpuimpute.rules.rows import Rows, warn_of
+from gpuimpute.rules.rows import EncodedRows, warn_of
 from gpuimpute.table import TableLike, align
 from gpuimpute.tags import stored
 
@@ -116,7 +116,7 @@ def _survey(
 
 
 def write_fills(
-    rows: Rows,
+    rows: EncodedRows,
     description: Description,
     filled: Array,
     fallback: Array,

@@ -87,7 +87,7 @@ def error_tables(
     description: Description, fitted: FittedMethod, gap_counts: np.ndarray
 ) -> tuple[pd.DataFrame, pd.Series]:
     """An imputer's `errors_` and `unlike_`."""
-    rows, by_rule = [], description.rules.unmeasured
+    rows, by_rule = [], description.rules.filled_by_rule
     for j in description.filled_columns:
         column, method = description.schema.modelled[j], by_rule.get(j) or fitted.methods[j]
         found = (np.nan, np.nan) if j in by_rule else (fitted.errors[j], fitted.baseline_errors[j])

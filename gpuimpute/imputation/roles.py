@@ -16,8 +16,8 @@ from gpuimpute.imputation.state import Layout
 from gpuimpute.inspection.checks import spoilers, warning_of
 from gpuimpute.progress import warn_caller
 from gpuimpute.rules.binding import Binding
-from gpuimpute.rules.book import Rules
-from gpuimpute.rules.rows import Rows
+from gpuimpute.rules.rows import EncodedRows
+from gpuimpute.rules.ruleset import Rules
 from gpuimpute.rules.written import RulesLike
 from gpuimpute.settings import mention
 from gpuimpute.storage import checks
@@ -70,27 +70,29 @@ class Description:
         censoring = self.rows(table, backend).fit_censoring()
         return replace(self, rules=replace(self.rules, censoring=censoring))
 
-    def rows(self, table: Table, backend: Backend) -> Rows:
+    def rows(self, table: Table, backend: Backend) -> EncodedRows:
         layout = self.layout
-        return Rows(self.rules, self.schema, table, backend, self.filled_columns, layout.predictors)
+        return EncodedRows(
+            self.rules, self.schema, table, backend, self.filled_columns, layout.predictors
+        )
 
-    def spoilers(self, table: Table) -> list[str]:
+    def findings(self, table: Table) -> list[str]:
         """What would spoil the fills of a table with the fitted columns, in their order."""
         view = self.rules.view(table, self.schema)
         return spoilers(view, self.schema, self.rules, set(self.filled_columns))
 
-    def warn_of_spoilers(self, table: Table, backend: Backend) -> None:
+    def warn_of_findings(self, table: Table, backend: Backend) -> None:
         with backend.stage("inspect"):
-            if lines := self.spoilers(table):
+            if lines := self.findings(table):
                 warn_caller(warning_of(lines))
 
-    def order(self, rows: Rows) -> Order | None:
+    def order(self, rows: EncodedRows) -> Order | None:
         if self.keys is None or not rows.view.n_rows:
             return None
         with rows.backend.stage("neighbours"):
             return Order(rows.backend, self.keys.read(rows.view, align(rows.view, self.schema)))
 
-    def encode(self, rows: Rows, labels: Table | None) -> Array:
+    def encode(self, rows: EncodedRows, labels: Table | None) -> Array:
         """The (n, p) matrix. A label outside the table is left empty if it is unknown."""
         values, backend = rows.values(), rows.backend
         if self.label_schema is None:
@@ -109,7 +111,7 @@ class Description:
             checks.check_type(keys, KeyColumns)
             checks.check_positions(keys.positions, len(self.schema.columns), "group and time")
             checks.require(type(keys.origin) is int and type(keys.look_ahead) is bool, "time")
-        columns = [*self.schema.modelled, *[_FLAG] * len(self.rules.questions)]
+        columns = [*self.schema.modelled, *[_FLAG] * len(self.rules.condition_groups)]
         labels = self.label_schema
         if labels is not None:
             checks.require(len(labels.columns) == len(labels.modelled) == 1, "label")
@@ -128,7 +130,7 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Roles:
+class ColumnRoles:
     """The parameters that name columns. Every function that fills a table takes them all."""
 
     categorical: Columns = None
@@ -207,8 +209,8 @@ class Roles:
         wanted = set(positions if to_fill is None else to_fill + (target or [])) - unfilled
         informing = set(positions if predictors is None else predictors + (target or [])) - unused
         informs = [at in informing for at in positions]
-        informs += [any(informs[j] for j in group) for group in rules.questions]
-        columns += [_FLAG] * len(rules.questions)
+        informs += [any(informs[j] for j in group) for group in rules.condition_groups]
+        columns += [_FLAG] * len(rules.condition_groups)
         label = positions.index(target[0]) if target and target[0] in positions else None
         label_schema = None if labels is None else infer_schema(labels, keep=[0], label=0)
         if label_schema is not None and label_schema.modelled:

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuimpute.errors import InputError
-from gpuimpute.imputation.roles import Roles
+from gpuimpute.imputation.roles import ColumnRoles
 from gpuimpute.table import Table
 from gpuimpute.table.sample import Sample, sample_rows, with_rare_rows
 
 
 def rows_to_fit(
-    table: Table, roles: Roles, most: int | None, row_ids: ArrayLike | None, seed: int
+    table: Table, roles: ColumnRoles, most: int | None, row_ids: ArrayLike | None, seed: int
 ) -> Sample | None:
     """None stands for all of them. Of rows with equal `row_ids`, only the first is taken."""
     rows = np.arange(table.n_rows)

@@ -20,9 +20,9 @@ from gpuimpute.inspection.sample import Finding, Sampled, take_sample
 from gpuimpute.inspection.series import keys
 from gpuimpute.inspection.values import odd_values
 from gpuimpute.parameters import checking_options
-from gpuimpute.rules.book import Rules
 from gpuimpute.rules.formula import parse
 from gpuimpute.rules.rule import ColumnRule
+from gpuimpute.rules.ruleset import Rules
 from gpuimpute.settings import mention
 from gpuimpute.table import Column, Schema, Table, TableLike, as_table
 

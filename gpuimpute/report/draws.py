@@ -89,7 +89,7 @@ def draws_report(path: Any, draws: Draws) -> None:
         for name, row in found.iterrows()
     ]
     sections = [
-        *findings_section(description.spoilers(given), verdict),
+        *findings_section(description.findings(given), verdict),
         Section(
             "Have the draws settled?",
             "Each line is one table. Settled lines cross and do not drift. R-hat compares the "

@@ -57,7 +57,7 @@ def impute_report(
     table, completed = as_table(original), as_table(filled)
     completed = completed.select(range(min(table.n_columns, completed.n_columns)))
     description, schema = imputer.description_, imputer.schema_
-    spoilers = description.spoilers(table.select(align(table, schema)))
+    spoilers = description.findings(table.select(align(table, schema)))
     table, completed = (description.rules.view(each, schema) for each in (table, completed))
     distributions = tables.draw_distributions(table, [completed], schema)
     rows = _describe_columns(table, completed, imputer)

@@ -13,9 +13,9 @@ import numpy as np
 from gpuimpute.errors import InputError
 from gpuimpute.io.styles import styles_in
 from gpuimpute.progress import warn_caller
-from gpuimpute.rules.book import Rules
 from gpuimpute.rules.formula import Operand, steps_a_day
 from gpuimpute.rules.rule import BOUNDS, FORMULAS, ColumnRule
+from gpuimpute.rules.ruleset import Rules
 from gpuimpute.rules.view import RuledTable, as_number, holds, parse_times
 from gpuimpute.rules.written import EVERY, MAX_DECIMALS, RulesLike, naming, read_rules, suggest
 from gpuimpute.table import Column, Schema, Table, infer_schema

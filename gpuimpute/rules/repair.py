@@ -13,8 +13,8 @@ import numpy as np
 
 from gpuimpute.backend.types import Array
 from gpuimpute.rules.formula import Formula, Operand
+from gpuimpute.rules.formula_columns import LOWER, STRICT, FormulaColumns, noise, on_grid
 from gpuimpute.rules.rule import BOUNDS
-from gpuimpute.rules.sheet import LOWER, STRICT, Sheet, noise, on_grid
 
 _ROUNDS = 3
 _HALVINGS = 60
@@ -25,14 +25,14 @@ _ROUNDING = 0.005  # of the observed range: how far a typed value may be from it
 
 
 @dataclass(frozen=True)
-class Demand:
+class Constraint:
     """One thing that the rule of column `j` asks."""
 
     j: int
     key: str
     formula: Formula
 
-    def miss(self, sheet: Sheet) -> Array:
+    def miss(self, sheet: FormulaColumns) -> Array:
         """How far each row is from it: 0 where it is met or does not arise. Signed for equals."""
         xp, own = sheet.xp, sheet.number(self.j)
         if self.key == "only_if":
@@ -48,7 +48,7 @@ class Demand:
             return xp.where(sheet.free[self.j] & (short >= -slack), xp.fmax(short, 1e-300), 0.0)
         return xp.where(short > slack, short, 0.0)
 
-    def is_broken(self, sheet: Sheet) -> Array:
+    def is_broken(self, sheet: FormulaColumns) -> Array:
         """Whether a row plainly contradicts it."""
         if self.key == "only_if":
             fails = sheet.evaluate(self.j, self.formula, condition=True) == 0
@@ -57,34 +57,34 @@ class Demand:
         return abs(self.miss(sheet)) > _ROUNDING * (high - low) * (self.key == "equals")
 
 
-def demands(sheet: Sheet, j: int) -> Iterator[Demand]:
+def constraints(sheet: FormulaColumns, j: int) -> Iterator[Constraint]:
     for key, formula in sheet.rule(j).formulas.items():
         for clause in formula.clauses() if key == "only_if" else [formula]:
-            yield Demand(j, key, clause)
+            yield Constraint(j, key, clause)
 
 
-def settle(sheet: Sheet) -> None:
+def settle(sheet: FormulaColumns) -> None:
     """Change the free cells of `sheet` until no rule is broken by one. Some may end as NaN."""
     xp, order = sheet.xp, [j for j in sheet.rules.by_column if j in sheet.values]
     wanted = dict(sheet.values)
-    tied = [d for j in order[::-1] for d in demands(sheet, j) if sheet.parts(j, d.formula)]
+    tied = [d for j in order[::-1] for d in constraints(sheet, j) if sheet.parts(j, d.formula)]
     for _ in range(_ROUNDS):
         _follow(sheet, order, wanted, last=False)
-        if not [demand for demand in tied if _push_back(sheet, demand, wanted)]:
+        if not [constraint for constraint in tied if _push_back(sheet, constraint, wanted)]:
             break
     _follow(sheet, order, wanted, last=True)
-    # No value could meet these demands, so none is written.
-    for demand in tied:
-        if demand.key != "equals":
-            broken = demand.is_broken(sheet)
-            for part in sheet.parts(demand.j, demand.formula):
+    # No value could meet these constraints, so none is written.
+    for constraint in tied:
+        if constraint.key != "equals":
+            broken = constraint.is_broken(sheet)
+            for part in sheet.parts(constraint.j, constraint.formula):
                 void = broken & sheet.free[part]
                 sheet.values[part] = xp.where(void, np.nan, sheet.values[part])
                 sheet.free[part] = sheet.free[part] & ~void
     _follow(sheet, order, wanted, last=True)
 
 
-def _follow(sheet: Sheet, order: list[int], wanted: dict[int, Array], last: bool) -> None:
+def _follow(sheet: FormulaColumns, order: list[int], wanted: dict[int, Array], last: bool) -> None:
     xp = sheet.xp
     for j in order:
         rule, free = sheet.rule(j), sheet.free[j]
@@ -110,7 +110,7 @@ def _follow(sheet: Sheet, order: list[int], wanted: dict[int, Array], last: bool
         sheet.values[j] = xp.where(free, fills, sheet.values[j])
 
 
-def _fixed_limits(sheet: Sheet, j: int) -> tuple[Array, Array]:
+def _fixed_limits(sheet: FormulaColumns, j: int) -> tuple[Array, Array]:
     """The limits that no fill of another column can move."""
     own = sheet.take(slice(None), {j, *sheet.parts(j)})
     if any(sheet.rule(j).given(BOUNDS)):
@@ -119,25 +119,29 @@ def _fixed_limits(sheet: Sheet, j: int) -> tuple[Array, Array]:
     return own.limits(j)
 
 
-def _push_back(sheet: Sheet, demand: Demand, wanted: dict[int, Array]) -> bool:
-    """Move the fills that keep a demand from being met. Return whether there were any."""
-    xp, parts = sheet.xp, sheet.parts(demand.j, demand.formula)
-    miss = demand.miss(sheet)
-    slack = _EQUAL * abs(sheet.number(demand.j)) if demand.key == "equals" else 0.0
+def _push_back(sheet: FormulaColumns, constraint: Constraint, wanted: dict[int, Array]) -> bool:
+    """Move the fills that keep a constraint from being met. Return whether there were any."""
+    xp, parts = sheet.xp, sheet.parts(constraint.j, constraint.formula)
+    miss = constraint.miss(sheet)
+    slack = _EQUAL * abs(sheet.number(constraint.j)) if constraint.key == "equals" else 0.0
     rows = xp.nonzero((abs(miss) > slack) & (sum(sheet.free[k] * 1 for k in parts) > 0))[0]
     if not len(rows):
         return False
-    columns = {demand.j, *parts}
+    columns = {constraint.j, *parts}
     some = sheet.take(rows, columns.union(*map(sheet.parts, columns)))
     sign = xp.sign(miss[rows])
     for within_range in (True, False):
         for number, part in enumerate(parts):
             before = some.values[part]
             if not within_range:  # A column that did not apply does, if this one needs it.
-                revived = some.free[part] & xp.isnan(before) & (demand.miss(some) != 0)
+                revived = some.free[part] & xp.isnan(before) & (constraint.miss(some) != 0)
                 some.values[part] = xp.where(revived, wanted[part][rows], before)
-            _move(some, part, demand, sign, within_range)
-            if within_range and demand.key != "only_if" and not some.schema.modelled[part].levels:
+            _move(some, part, constraint, sign, within_range)
+            if (
+                within_range
+                and constraint.key != "only_if"
+                and not some.schema.modelled[part].levels
+            ):
                 n_left = xp.maximum(sum(some.free[k] * 1.0 for k in parts[number:]), 1)
                 shared = on_grid(
                     before + (some.values[part] - before) / n_left, some.grid(part), xp
@@ -152,9 +156,11 @@ def _push_back(sheet: Sheet, demand: Demand, wanted: dict[int, Array]) -> bool:
     return True
 
 
-def _move(sheet: Sheet, j: int, demand: Demand, sign: Array, within_range: bool) -> None:
-    """Give column `j`'s fills the nearest value that meets a demand, or else comes closest."""
-    xp, start, least = sheet.xp, sheet.values[j], demand.miss(sheet) * sign
+def _move(
+    sheet: FormulaColumns, j: int, constraint: Constraint, sign: Array, within_range: bool
+) -> None:
+    """Give column `j`'s fills the nearest value that meets a constraint, or else comes closest."""
+    xp, start, least = sheet.xp, sheet.values[j], constraint.miss(sheet) * sign
     movable = sheet.free[j] & ~xp.isnan(start) & (least > 0)
     if not movable.any():
         return
@@ -162,11 +168,11 @@ def _move(sheet: Sheet, j: int, demand: Demand, sign: Array, within_range: bool)
     def attempt(values: Array) -> Array:
         sheet.values[j] = values
         # A value at which the formula has none, such as a root of less than 0, meets nothing.
-        unknown = xp.isnan(sheet.evaluate(demand.j, demand.formula))
-        return xp.where(unknown, np.inf, xp.maximum(demand.miss(sheet) * sign, 0.0))
+        unknown = xp.isnan(sheet.evaluate(constraint.j, constraint.formula))
+        return xp.where(unknown, np.inf, xp.maximum(constraint.miss(sheet) * sign, 0.0))
 
     best = start
-    for candidate in _candidates(sheet, j, demand.formula, within_range):
+    for candidate in _candidates(sheet, j, constraint.formula, within_range):
         found = attempt(candidate := xp.where(movable, candidate, start))
         best, least = xp.where(found < least, candidate, best), xp.minimum(found, least)
     if not sheet.schema.modelled[j].levels:
@@ -178,7 +184,7 @@ def _move(sheet: Sheet, j: int, demand: Demand, sign: Array, within_range: bool)
     sheet.values[j] = best
 
 
-def _candidates(sheet: Sheet, j: int, formula: Formula, within_range: bool) -> list[Array]:
+def _candidates(sheet: FormulaColumns, j: int, formula: Formula, within_range: bool) -> list[Array]:
     """Values that column `j` may take, the nearest or the commonest first."""
     xp, column, start = sheet.xp, sheet.schema.modelled[j], sheet.values[j]
     low, high = _fixed_limits(sheet, j)

@@ -12,11 +12,11 @@ from threadpoolctl import threadpool_limits
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.progress import warn_caller
-from gpuimpute.rules.book import Rules
 from gpuimpute.rules.censoring import Censoring, fit_censoring
 from gpuimpute.rules.formula import steps_a_day
-from gpuimpute.rules.repair import demands, settle
-from gpuimpute.rules.sheet import Sheet, encoded, on_grid, own_units
+from gpuimpute.rules.formula_columns import FormulaColumns, encoded, on_grid, own_units
+from gpuimpute.rules.repair import constraints, settle
+from gpuimpute.rules.ruleset import Rules
 from gpuimpute.rules.view import RuledTable
 from gpuimpute.table import Schema, Table, TableLike, align, encode, restore
 from gpuimpute.table.restoring import widened
@@ -26,13 +26,13 @@ _MOST_NOTES = 5
 
 
 def warn_of(notes: Mapping[str, int]) -> None:
-    """Warn of `Rows.notes`, or of their sum over chunks."""
+    """Warn of `EncodedRows.notes`, or of their sum over chunks."""
     if lines := [f"{note}: {count:,}" for note, count in notes.items()]:
         more = [f"and {len(lines) - _MOST_NOTES:,} more like these"] * (len(lines) > _MOST_NOTES)
         warn_caller("\n".join(lines[:_MOST_NOTES] + more))
 
 
-class Rows:
+class EncodedRows:
     """A table under its rules. Without any, it only encodes and restores.
 
     Matrices are encoded, and on the backend's device. Those that are passed in may have further
@@ -72,7 +72,7 @@ class Rows:
         self.inapplicable: dict[int, np.ndarray] = {}
 
     def values(self) -> Array:
-        """What a model is to see: the table's columns, then a flag for each of `Rules.questions`.
+        """What a model is to see: the columns, then a flag for each of `Rules.condition_groups`.
 
         It is NaN at gaps, at kept codes, and where a value does not apply. A censored gap has its
         fill.
@@ -82,13 +82,15 @@ class Rows:
         xp, values = self.xp, self._quantities.copy()
         if self.rules.censoring is not None:
             values = self._with_censored(values, self.rules.censoring.fill(*self._censored, xp))
-        flags = [~xp.isnan(self._given[:, group]).all(axis=1) for group in self.rules.questions]
+        flags = [
+            ~xp.isnan(self._given[:, group]).all(axis=1) for group in self.rules.condition_groups
+        ]
         return xp.concatenate([values, *(flag[:, None] * 1.0 for flag in flags)], axis=1)
 
     def conditions(self) -> dict[int, tuple[int, float]]:
         """For each column with an `only_if`: its flag, and the share of its gaps to be left."""
         found = {}
-        for flag, group in enumerate(self.rules.questions, self._p):
+        for flag, group in enumerate(self.rules.condition_groups, self._p):
             for j in group:
                 n_left = int(self._excluded(self._sheet(self._given, [j]), j).sum())
                 found[j] = flag, n_left / max(int(self.xp.isnan(self._quantities[:, j]).sum()), 1)
@@ -179,7 +181,7 @@ class Rows:
             self.backend.to_host(part[self.backend.to_device(rows)]) for part in self._censored
         )
         rules, informs = [self.rules.by_column[j] for j in columns], self._informs.copy()
-        informs[list(self.rules.unmeasured)] = False
+        informs[list(self.rules.filled_by_rule)] = False
         allowed = np.tile(informs, (len(columns), 1))
         for k, rule in enumerate(rules):
             if rule.predictors is not None:
@@ -204,8 +206,8 @@ class Rows:
             if set(rule.formulas) - {"below", "above"}:
                 sheet = self._sheet(self._given, [j])
                 broken = {key: xp.zeros(len(filled), bool) for key in rule.formulas}
-                for demand in demands(sheet, j):
-                    broken[demand.key] |= demand.is_broken(sheet)
+                for constraint in constraints(sheet, j):
+                    broken[constraint.key] |= constraint.is_broken(sheet)
                 for key, rows in broken.items():
                     shown = f"{key} = {rule.shown(key)} for {rule.name!r}"
                     notes[f"Observed cells that break the rule {shown}, and stay"] = int(rows.sum())
@@ -294,9 +296,9 @@ class Rows:
         on_host = self.backend.name == "cpu"
         return self.backend.to_device(self.view.to_host(array) if on_host else array)
 
-    def _sheet(self, filled: Array, columns: list[int] | None = None) -> Sheet:
+    def _sheet(self, filled: Array, columns: list[int] | None = None) -> FormulaColumns:
         """`columns` and their parts, or by default all that are tied."""
-        xp, sheet = self.xp, Sheet(self.rules, self.schema, self.xp, {}, {}, {})
+        xp, sheet = self.xp, FormulaColumns(self.rules, self.schema, self.xp, {}, {}, {})
         for j in self._tied if columns is None else {*columns}.union(*map(sheet.parts, columns)):
             column, given = self.schema.modelled[j], self._given[:, j]
             sheet.kept[j] = self._kept.get(j, {})
@@ -309,15 +311,15 @@ class Rows:
                 sheet.values[j] = own_units(column, values)
         return sheet
 
-    def _excluded(self, sheet: Sheet, j: int) -> Array:
+    def _excluded(self, sheet: FormulaColumns, j: int) -> Array:
         """The rows to which column `j` is known not to apply."""
         if (formula := sheet.rule(j).formulas.get("only_if")) is None:
             return self.xp.zeros(len(self._given), bool)
         return sheet.evaluate(j, formula, condition=True) == 0
 
-    def _blank(self, j: int) -> Sheet:
+    def _blank(self, j: int) -> FormulaColumns:
         """One empty row on the host, in which only the constant bounds of column `j` are known."""
-        sheet = Sheet(self.rules, self.schema, np, {}, {}, {})
+        sheet = FormulaColumns(self.rules, self.schema, np, {}, {}, {})
         for k in (j, *sheet.parts(j)):
             sheet.values[k] = np.full(1, np.nan)
             sheet.kept[k] = dict.fromkeys(sheet.rule(k).keep, np.zeros(1, bool))

@@ -132,7 +132,7 @@ class Explanation:
         j, n_rows = self._one_column(column), len(self._gaps)
         if not (isinstance(row, Integral) and 0 <= row < n_rows):
             raise InputError(f"row={row!r} must be a position from 0 to {n_rows - 1}")
-        if j in self._rows.rules.unmeasured:
+        if j in self._rows.rules.filled_by_rule:
             raise InputError(f"the fills of column {column!r} come from its rule, not from donors")
         if not self._is_fill[row, j]:
             state = "left as it was" if self._gaps[row, j] else "observed"

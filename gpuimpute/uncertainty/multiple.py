@@ -11,10 +11,10 @@ import pandas as pd
 from gpuimpute.backend import get_backend
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.filling import UNPLACED
-from gpuimpute.imputation.roles import Description, Roles
+from gpuimpute.imputation.roles import ColumnRoles, Description
 from gpuimpute.parameters import check_count, checking_options
 from gpuimpute.progress import show_progress, warn_caller
-from gpuimpute.rules.rows import Rows, warn_of
+from gpuimpute.rules.rows import EncodedRows, warn_of
 from gpuimpute.rules.written import RulesLike
 from gpuimpute.seeds import SeedLike, resolve_seed, spawn_seeds
 from gpuimpute.settings import mention
@@ -149,7 +149,9 @@ def multiple_impute(
     """
     m, n_trees = check_count("m", m), check_count("n_estimators", n_estimators)
     n_passes = None if max_iter is None else check_count("max_iter", max_iter)
-    roles = Roles(categorical, columns, predictors, target, group, time, look_ahead, ignore, rules)
+    roles = ColumnRoles(
+        categorical, columns, predictors, target, group, time, look_ahead, ignore, rules
+    )
     if not look_ahead:
         raise InputError(
             f"{mention('look_ahead', False)} is for single fills: draws that ignore later rows "
@@ -163,7 +165,7 @@ def multiple_impute(
     description = roles.describe(table).with_censoring(table, backend)
     rows = description.rows(table, backend)
     roles.warn_of_skipped(description.schema, rows.view.gap_counts())
-    description.warn_of_spoilers(table, backend)
+    description.warn_of_findings(table, backend)
     values = rows.values()
     with show_progress(verbose):
         chains = Chains(
@@ -200,7 +202,7 @@ def columns_to_draw(description: Description, gaps: np.ndarray) -> list[int]:
     return np.flatnonzero(used & gaps.any(axis=0) & ~gaps.all(axis=0)).tolist()  # type: ignore[no-any-return]
 
 
-def panel_of(description: Description, rows: Rows) -> Panel | None:
+def panel_of(description: Description, rows: EncodedRows) -> Panel | None:
     if description.keys is None:
         return None
     keys = description.keys.read(rows.view)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from gpuimpute.backend.types import Array
-from gpuimpute.rules.book import Rules
 from gpuimpute.rules.formula import Formula, Operand, steps_a_day
 from gpuimpute.rules.rule import BOUNDS, ColumnRule
+from gpuimpute.rules.ruleset import Rules
 from gpuimpute.table import Column, Schema
 
 LOWER, STRICT = ("min", "above"), ("below", "above")
@@ -18,7 +18,7 @@ _NOISE = 1e-15  # relative: what float64 loses in a few operations
 
 
 @dataclass
-class Sheet:
+class FormulaColumns:
     """Arrays are (n,), by column of the matrix.
 
     Attributes
@@ -38,10 +38,10 @@ class Sheet:
     free: dict[int, Array]
     kept: dict[int, dict[Any, Array]]
 
-    def take(self, rows: Array, columns: set[int]) -> Sheet:
+    def take(self, rows: Array, columns: set[int]) -> FormulaColumns:
         values, free = ({j: part[j][rows] for j in columns} for part in (self.values, self.free))
         kept = {j: {code: at[rows] for code, at in self.kept[j].items()} for j in columns}
-        return Sheet(self.rules, self.schema, self.xp, values, free, kept)
+        return FormulaColumns(self.rules, self.schema, self.xp, values, free, kept)
 
     def rule(self, j: int) -> ColumnRule:
         column = self.schema.modelled[j]
@@ -120,7 +120,7 @@ def noise(numbers: Array) -> Array:
 
 
 def on_grid(numbers: Array, grid: Any, xp: Any) -> Array:
-    """`grid` is as `Sheet.grid` gives it, for one column or for each."""
+    """`grid` is as `FormulaColumns.grid` gives it, for one column or for each."""
     scale = xp.where(xp.asarray(grid) > 0, grid, 1.0)
     return xp.where(xp.asarray(grid) > 0, xp.rint(numbers * scale) / scale, numbers)
 

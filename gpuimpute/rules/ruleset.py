@@ -48,13 +48,13 @@ class Rules:
         return sorted(j for j, rule in self.by_column.items() if rule.is_censored)
 
     @cached_property
-    def unmeasured(self) -> dict[int, str]:
+    def filled_by_rule(self) -> dict[int, str]:
         """What fills the columns for which hidden cells say nothing of the error."""
         computed = {j: "formula" for j, rule in self.by_column.items() if rule.equals}
         return dict.fromkeys(self.censored, "censored") | computed
 
     @cached_property
-    def questions(self) -> list[list[int]]:
+    def condition_groups(self) -> list[list[int]]:
         """The columns that share each `only_if`. Whether any has a value informs the model."""
         groups: dict[str, list[int]] = {}
         for j, rule in self.by_column.items():
@@ -70,7 +70,7 @@ class Rules:
         return RuledTable(table, {positions[rule.position]: rule for rule in self.columns})
 
     def allowed(self, width: int) -> np.ndarray | None:
-        """`Layout.allowed` for a matrix that has the flags of `questions`, and perhaps more."""
+        """`Layout.allowed` for a matrix that has at least the flags of `condition_groups`."""
         named = {j: r.predictors for j, r in self.by_column.items() if r.predictors is not None}
         if not named:
             return None
@@ -78,7 +78,7 @@ class Rules:
         for j, positions in named.items():
             allowed[j] = False
             allowed[j, :p] = np.isin(self.modelled, positions)
-        for flag, group in enumerate(self.questions, p):
+        for flag, group in enumerate(self.condition_groups, p):
             allowed[:, flag] = allowed[:, group].any(axis=1)
         return allowed
 
