@@ -1,4 +1,8 @@
-"""Sums and modes of the rows that share a whole-number key, exact on either device."""
+"""Sums, shrunken means and modes of the rows that share a key, exact on either device.
+
+The rows are first sorted by their key. The sum of a key's rows is then the difference of two
+running sums, which needs no atomic additions and takes the same few array calls for any keys.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,15 @@ from gpuimpute.backend.types import Array
 # Values are summed as integers, so that the order of a sum cannot matter. A running sum may wrap
 # around, but a stretch of up to 2**26 rows fits in 63 bits.
 _UNIT, _LARGEST = 2.0**32, 16.0
+# The amounts of shrinkage that are tried. The strongest comes first, so that it wins a tie.
+_PRIOR_ROWS = np.array([np.inf, 100, 30, 10, 3, 1, 0.3, 0.03])
 
 
 class Totals:
-    """Running sums down the columns of an (n, p) matrix, in which NaN counts for nothing."""
+    """Running sums down the columns of an (n, p) matrix, in which NaN counts for nothing.
+
+    Values are rounded to multiples of 2**-32 and held within 16 of zero, as encoded values are.
+    """
 
     def __init__(self, backend: Backend, matrix: Array) -> None:
         self.xp = xp = backend.xp
@@ -38,6 +47,32 @@ class Totals:
                 total -= pick(self.xp, running, less[1]) - pick(self.xp, running, less[0])
             found.append(total)
         return found[0] / _UNIT, found[1]
+
+
+def shrunken_means(
+    sums: Array, counts: Array, prior_rows: Array | float, prior_mean: Array | float | None = None
+) -> Array:
+    """Return each group's mean as if it had `prior_rows` more rows at `prior_mean` (by default 0).
+
+    This is the best predictor of a random intercept when `prior_rows` is the variance within groups
+    over the variance between them. The variance of the intercept about it is then the variance
+    within groups over ``counts + prior_rows``. Infinite `prior_rows` give every group `prior_mean`.
+    """
+    if prior_mean is None:
+        return sums / (counts + prior_rows)
+    return prior_mean + (sums - counts * prior_mean) / (counts + prior_rows)
+
+
+def choose_prior_rows(values: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return the (p,) `prior_rows` with which `shrunken_means` best predicts held-out `values`.
+
+    All three are (m, p) on the host. `sums` and `counts` describe each value's group without it.
+    """
+    losses = [
+        np.nansum((values - shrunken_means(sums, counts, prior_rows)) ** 2, axis=0)
+        for prior_rows in _PRIOR_ROWS
+    ]
+    return _PRIOR_ROWS[np.argmin(losses, axis=0)]  # type: ignore[no-any-return]
 
 
 def pick(xp: Array, matrix: Array, rows: Array) -> Array:

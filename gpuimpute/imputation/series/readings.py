@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuimpute.backend.types import Array
-from gpuimpute.imputation.series.order import Anchors, Order, Seen, Sides
 from gpuimpute.imputation.series.seasons import Season
 from gpuimpute.models.keyed import Totals, modes, pick, spans
+from gpuimpute.models.order import Anchors, ObservedMoments, Order, Sides
 from gpuimpute.tags import stored
 
 # Kinds of gap: by distance between two readings, or from one; with none; with rows of its moment.
@@ -77,7 +77,7 @@ class Readings:
             self._by_chunks(lambda m, one=totals: _mean(xp, *one.over(self._rows_of(m))))
             for totals in self.totals
         )
-        self.seen = Seen(order, ~xp.isnan(self.numbers))
+        self.seen = ObservedMoments(order, ~xp.isnan(self.numbers))
         self.categories = backend.to_device(np.flatnonzero(n_levels))
         codes = values[:, self.categories]
         if order.has_repeats:
