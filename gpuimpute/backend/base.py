@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import ModuleType
 
 import numpy as np
 
 from gpuimpute.backend.types import (
     Array,
+    ArrayModule,
     Batch,
     ClassRuns,
     Forest,
@@ -68,7 +68,7 @@ class Backend(ABC):
 
     @property
     @abstractmethod
-    def xp(self) -> ModuleType:
+    def xp(self) -> ArrayModule:
         """NumPy or CuPy."""
 
     @abstractmethod
@@ -76,7 +76,7 @@ class Backend(ABC):
         """Return a C-ordered array on this device, copying only if need be."""
 
     @abstractmethod
-    def to_host(self, array: Array) -> np.ndarray:
+    def to_host(self, array: Array | np.generic) -> np.ndarray:
         """Return the array as a NumPy array, copying only if need be."""
 
     @abstractmethod

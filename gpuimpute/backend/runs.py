@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from types import ModuleType
 
 import numpy as np
 
-from gpuimpute.backend.types import Array
+from gpuimpute.backend.types import Array, ArrayModule
 
 
-def starts_of(xp: ModuleType, sizes: Array) -> Array:
+def starts_of(xp: ArrayModule, sizes: Array) -> Array:
     """Return where runs of the given sizes start, and where the last one ends, as int64."""
     starts = xp.zeros(len(sizes) + 1, np.int64)
     starts[1:] = xp.cumsum(sizes, dtype=np.int64)

@@ -5,14 +5,17 @@ Arrays are C-ordered. They live on the backend's device unless marked "host".
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
 from gpuimpute.tags import stored
 
-Array = Any  # a NumPy or a CuPy array
+# An array on the backend's device. CuPy's arrays copy NumPy's interface and come without type
+# annotations, so both are checked as NumPy's. `np.ndarray` is kept for arrays on the host.
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Criterion = Literal["squared_error", "gini", "entropy"]
 Splitter = Literal["best", "random"]
 LeafContent = Literal["nothing", "means", "shares", "members"]
@@ -45,6 +48,55 @@ SUBSET_RULE = -1
 ALWAYS_LEFT = 255 | 1 << 8
 SUBSET_WORDS = N_BINS // 32
 BAG_CUTS = 8
+
+
+class ArrayModule(Protocol):
+    """NumPy or CuPy, which the code calls `xp`.
+
+    The functions that are used most are listed, so that mypy knows that they return arrays.
+    """
+
+    abs: Callable[..., Array]
+    all: Callable[..., Array]
+    any: Callable[..., Array]
+    arange: Callable[..., Array]
+    argsort: Callable[..., Array]
+    asarray: Callable[..., Array]
+    ascontiguousarray: Callable[..., Array]
+    bincount: Callable[..., Array]
+    broadcast_to: Callable[..., Array]
+    ceil: Callable[..., Array]
+    clip: Callable[..., Array]
+    concatenate: Callable[..., Array]
+    cumsum: Callable[..., Array]
+    empty: Callable[..., Array]
+    floor: Callable[..., Array]
+    fmax: Callable[..., Array]
+    fmin: Callable[..., Array]
+    full: Callable[..., Array]
+    isfinite: Callable[..., Array]
+    isinf: Callable[..., Array]
+    isnan: Callable[..., Array]
+    maximum: Callable[..., Array]
+    minimum: Callable[..., Array]
+    ones: Callable[..., Array]
+    ones_like: Callable[..., Array]
+    repeat: Callable[..., Array]
+    rint: Callable[..., Array]
+    searchsorted: Callable[..., Array]
+    sort: Callable[..., Array]
+    stack: Callable[..., Array]
+    tile: Callable[..., Array]
+    where: Callable[..., Array]
+    zeros: Callable[..., Array]
+    zeros_like: Callable[..., Array]
+    nonzero: Callable[..., tuple[Array, ...]]
+    asnumpy: Callable[..., np.ndarray]  # Only CuPy has it.
+
+    def __getattr__(self, name: str) -> Any: ...
+
+
+NUMPY = cast(ArrayModule, np)  # the `xp` of arrays on the host
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuimpute.backend import Backend
-from gpuimpute.backend.types import Array
+from gpuimpute.backend.types import Array, ArrayModule
 
 # Values are summed as integers, so that the order of a sum cannot matter. A running sum may wrap
 # around, but a stretch of up to 2**26 rows fits in 63 bits.
@@ -75,7 +75,7 @@ def choose_prior_rows(values: np.ndarray, sums: np.ndarray, counts: np.ndarray) 
     return _PRIOR_ROWS[np.argmin(losses, axis=0)]  # type: ignore[no-any-return]
 
 
-def pick(xp: Array, matrix: Array, rows: Array) -> Array:
+def pick(xp: ArrayModule, matrix: Array, rows: Array) -> Array:
     """Whole rows for (m,) or (m, 1) `rows`; each column's own for (m, p) ones."""
     if rows.ndim == 1 or rows.shape[1] == 1:
         return matrix[rows.reshape(-1)]
@@ -84,7 +84,7 @@ def pick(xp: Array, matrix: Array, rows: Array) -> Array:
 
 
 def spans(
-    xp: Array, ordered: Array, first: Array, last: Array | None = None
+    xp: ArrayModule, ordered: Array, first: Array, last: Array | None = None
 ) -> tuple[Array, Array]:
     """Where the keys from `first` to `last` start and stop in the `ordered` keys."""
     last = first if last is None else last

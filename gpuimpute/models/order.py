@@ -8,12 +8,12 @@ a *row* is a position in the user's table, a *place* is a position in the sorted
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuimpute.backend import Backend
-from gpuimpute.backend.types import Array
+from gpuimpute.backend.types import Array, ArrayModule
 from gpuimpute.models.keyed import Totals, pick
 from gpuimpute.table.keys import NO_GROUP, RowKeys
 
@@ -167,7 +167,7 @@ class Order:
         return constant
 
 
-def _changes(xp: Any, ordered: Array) -> Array:
+def _changes(xp: ArrayModule, ordered: Array) -> Array:
     """(n + 1,) bool: the places at which a new value starts, and the place after the last."""
     changes = xp.ones(len(ordered) + 1, bool)
     changes[1:-1] = ordered[1:] != ordered[:-1]
@@ -184,7 +184,7 @@ class Anchors(NamedTuple):
     after: Array
     weight: Array  # of the later reading, in the line between the two
 
-    def line(self, xp: Any, matrix: Array) -> Array:
+    def line(self, xp: ArrayModule, matrix: Array) -> Array:
         """Interpolate the (M, p) `matrix` linearly in time."""
         first = pick(xp, matrix, self.before)
         return first + (pick(xp, matrix, self.after) - first) * self.weight

@@ -189,7 +189,8 @@ def _binning_for_new_rows(data: TrainingSet) -> Binning:
 
 def _moved(arrays: _Arrays, move: Callable[[Array], Array]) -> _Arrays:
     values = {field.name: getattr(arrays, field.name) for field in fields(arrays)}
-    return replace(arrays, **{name: move(one) for name, one in values.items() if np.ndim(one)})
+    moved: dict[str, Any] = {name: move(one) for name, one in values.items() if np.ndim(one)}
+    return replace(arrays, **moved)
 
 
 def _count_features(max_features: Any, n_columns: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from gpuimpute.backend.types import NUMPY, ArrayModule
 from gpuimpute.errors import InputError
 from gpuimpute.table.arrow import arrow_values, read_arrow
 from gpuimpute.table.base import NANOSECONDS, Cells, Change, Floats, Table
@@ -17,7 +18,7 @@ _BOXED = ("date", "datetime", "datetime64", "timedelta", "timedelta64", "time", 
 _NONE = np.array(None)
 
 
-def missing_in_array(values: Any, xp: Any = np) -> Any:
+def missing_in_array(values: Any, xp: ArrayModule = NUMPY) -> Any:
     kind = values.dtype.kind
     if kind == "f":
         return xp.isnan(values)
@@ -29,7 +30,7 @@ def missing_in_array(values: Any, xp: Any = np) -> Any:
     return pd.isna(values.astype(object) if kind == "T" else values)
 
 
-def read_array(values: Any, xp: Any = np) -> Cells:
+def read_array(values: Any, xp: ArrayModule = NUMPY) -> Cells:
     """Read a NumPy or CuPy array of shape (n,)."""
     kind, missing = values.dtype.kind, missing_in_array(values, xp)
     if kind in "fiu":
@@ -71,7 +72,7 @@ def _read_objects(values: np.ndarray, missing: np.ndarray) -> Cells:
     return Cells("object", codes, missing, labels)
 
 
-def write_array(values: Any, change: Change, xp: Any = np) -> None:
+def write_array(values: Any, change: Change, xp: ArrayModule = NUMPY) -> None:
     """Apply a change in place to an array of shape (n,) whose dtype can hold it."""
     kind = values.dtype.kind
     if change.labels is not None and kind == "b":

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpuimpute.backend.types import NUMPY, ArrayModule
 from gpuimpute.errors import InputError
 
 # A column by label or position, several of them, or a mask over all columns.
@@ -130,7 +131,7 @@ def portable(value: Any) -> Any:
 class Table(ABC):
     """A caller's container, addressed by position. The container is never modified."""
 
-    xp: Any = np
+    xp: ArrayModule = NUMPY
 
     def __init__(self, frame: Any, shape: tuple[int, int], names: list[Any] | None) -> None:
         self._frame = frame

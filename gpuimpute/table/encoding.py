@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpuimpute.backend.types import FARTHEST, Scales
+from gpuimpute.backend.types import FARTHEST, ArrayModule, Scales
 from gpuimpute.errors import InputError
 from gpuimpute.table.base import LABELS, NANOSECONDS, NUMBERS, TIMES, Cells, Table, portable
 from gpuimpute.table.inference import first_row, is_numeral, refuse_infinity
@@ -122,12 +122,12 @@ def _encode_column(table: Table, position: int, cells: Cells, column: Column) ->
     return xp.where(cells.missing, np.nan, encoded)
 
 
-def _look_up(by_label: list[Any], cells: Cells, xp: Any) -> Any:
+def _look_up(by_label: list[Any], cells: Cells, xp: ArrayModule) -> Any:
     codes = xp.where(cells.missing, 0, cells.values)
     return xp.asarray(np.array(by_label, dtype=np.float64))[codes]
 
 
-def _match_numbers(values: Any, levels: tuple[Any, ...], xp: Any) -> Any:
+def _match_numbers(values: Any, levels: tuple[Any, ...], xp: ArrayModule) -> Any:
     """Level codes for a numeric column, compared in its own dtype so that nothing is rounded."""
     pairs = [(level, code) for code, level in enumerate(levels) if not isinstance(level, str)]
     if values.dtype.kind != "f":

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from gpuimpute.backend.types import ArrayModule
 from gpuimpute.errors import GpuImputeError, InputError
 from gpuimpute.table.base import LABELS, NANOSECONDS, NUMBERS, Cells, Change, Table, portable
 from gpuimpute.table.encoding import align, float_scales
@@ -149,7 +150,7 @@ def _refuse_overflow(low: Any, high: Any, dtype: np.dtype, column: Column) -> No
         )
 
 
-def _fit_dtype(values: Any, cells: Cells, column: Column, xp: Any) -> Any:
+def _fit_dtype(values: Any, cells: Cells, column: Column, xp: ArrayModule) -> Any:
     dtype = cells.values.dtype
     if values.dtype == dtype:
         return values

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpuimpute.backend.types import NUMPY, ArrayModule
 from gpuimpute.errors import InputError
 from gpuimpute.table.base import NANOSECONDS, NUMBERS, TIMES, portable
 from gpuimpute.table.limits import MAX_COLUMNS, MAX_LEVELS
@@ -93,7 +94,7 @@ class Column:
         distance = encoded_error / self.factor
         return distance * (NANOSECONDS[self.step] / 1e9) if self.step else distance
 
-    def numbers(self, encoded: Any, xp: Any = np) -> Any:
+    def numbers(self, encoded: Any, xp: ArrayModule = NUMPY) -> Any:
         """Encoded values, none NaN, as floats, integers or steps within the fitted range."""
         shifted = xp.clip(encoded, self.low, self.high) / self.factor
         if self.kind == "float":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import ModuleType
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from gpuimpute.backend.cpu import mixture as mixtures
 from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.backend.types import (
+    NUMPY,
     Array,
+    ArrayModule,
     Batch,
     ClassRuns,
     Forest,
@@ -35,8 +37,8 @@ class CpuBackend(Backend):
         self.budget = min(_DEFAULT_BUDGET, (memory or free_host_memory()) // 4)
 
     @property
-    def xp(self) -> ModuleType:
-        return np
+    def xp(self) -> ArrayModule:
+        return NUMPY
 
     def to_device(self, array: Array) -> Array:
         if type(array) is np.ndarray and array.flags.c_contiguous and array.flags.writeable:
@@ -44,8 +46,10 @@ class CpuBackend(Backend):
         # Numba compiles a kernel again for an array that is read-only.
         return np.require(self.to_host(array), requirements=["C", "W"])
 
-    def to_host(self, array: Array) -> np.ndarray:
-        return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
+    def to_host(self, array: Array | np.generic) -> np.ndarray:
+        if hasattr(array, "__cuda_array_interface__"):
+            return cast(Any, array).get()
+        return np.asarray(array)
 
     def synchronize(self) -> None:
         pass

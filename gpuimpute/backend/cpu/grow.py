@@ -15,6 +15,7 @@ from gpuimpute.backend.cpu.split_random import make_tallies
 from gpuimpute.backend.runs import starts_of
 from gpuimpute.backend.types import (
     MAX_DEPTH,
+    NUMPY,
     SPLIT_CLASSES,
     SUBSET_WORDS,
     Batch,
@@ -54,12 +55,12 @@ def grow(threads: Threads, bins: np.ndarray, batch: Batch) -> Forest:
     joined = Output(*(np.concatenate(field) for field in zip(*ordered, strict=True)))
     return Forest(
         n_trees=batch.n_trees,
-        offsets=starts_of(np, joined.n_leaves),
+        offsets=starts_of(NUMPY, joined.n_leaves),
         nodes=joined.nodes,
         subsets=joined.subsets,
         values=joined.values,
         labels=joined.labels,
-        entry_offsets=starts_of(np, joined.n_entries)[: None if len(joined.n_entries) else 0],
+        entry_offsets=starts_of(NUMPY, joined.n_entries)[: None if len(joined.n_entries) else 0],
         leaf_weights=joined.leaf_weights,
     )
 

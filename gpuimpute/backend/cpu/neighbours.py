@@ -10,7 +10,7 @@ from gpuimpute.backend.cpu.compiler import inline, kernel
 from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.cpu.trees import mix
 from gpuimpute.backend.runs import starts_of
-from gpuimpute.backend.types import LEAF_UNIT, LeafIndex
+from gpuimpute.backend.types import LEAF_UNIT, NUMPY, LeafIndex
 
 _LAST_ROW = 0x7FFFFFFF  # a donor's key is weight << 32 | _LAST_ROW - row: larger is closer
 _LEAF_SUM_BYTES = 2**22  # leaf sums are read in no order, so they should stay in cache
@@ -45,7 +45,7 @@ def index_leaves(threads: Threads, leaves: np.ndarray, offsets: np.ndarray, cap:
     n_trees, n_rows = leaves.shape
     sizes = np.zeros(offsets[-1], np.int32)
     threads.run(count_members, n_trees, 2 * n_rows, leaves, offsets, sizes)
-    starts = starts_of(np, np.minimum(sizes, min(cap, n_rows)))
+    starts = starts_of(NUMPY, np.minimum(sizes, min(cap, n_rows)))
     index = LeafIndex(offsets, starts, np.empty(starts[-1], np.int32), n_rows)
     most_leaves = np.diff(offsets).max()
     threads.run(

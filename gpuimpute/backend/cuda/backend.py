@@ -18,6 +18,7 @@ from gpuimpute.backend.cuda import mixture as mixtures
 from gpuimpute.backend.cuda.launcher import Kernels
 from gpuimpute.backend.types import (
     Array,
+    ArrayModule,
     Batch,
     ClassRuns,
     Forest,
@@ -79,13 +80,13 @@ class CudaBackend(Backend):
         self.budget = min(_DEFAULT_BUDGET, min(memory or free, free) // 4)
 
     @property
-    def xp(self) -> ModuleType:
+    def xp(self) -> ArrayModule:
         return self.kernels.xp
 
     def to_device(self, array: Array) -> Array:
         return self.xp.asarray(array, order="C")
 
-    def to_host(self, array: Array) -> np.ndarray:
+    def to_host(self, array: Array | np.generic) -> np.ndarray:
         return self.xp.asnumpy(array)
 
     def synchronize(self) -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from types import ModuleType
-
 import numpy as np
 
-from gpuimpute.backend.types import FARTHEST, Array, Scales
+from gpuimpute.backend.types import FARTHEST, Array, ArrayModule, Scales
 
 
 def _block_rows(raw: np.ndarray, budget: int) -> int:
@@ -14,7 +12,7 @@ def _block_rows(raw: np.ndarray, budget: int) -> int:
 
 
 def encode_floats(
-    xp: ModuleType, raw: np.ndarray, scales: Scales, out: Array, budget: int
+    xp: ArrayModule, raw: np.ndarray, scales: Scales, out: Array, budget: int
 ) -> np.ndarray:
     sources, columns, offsets, factors = map(xp.asarray, scales[:4])
     infinite, step = xp.zeros(len(sources), bool), _block_rows(raw, budget)
@@ -26,18 +24,18 @@ def encode_floats(
         out[first : first + step, columns] = xp.clip(
             (block - offsets) * factors, -FARTHEST, FARTHEST
         )
-    return infinite.get()  # type: ignore[no-any-return]
+    return xp.asnumpy(infinite)
 
 
-def take_cells(xp: ModuleType, values: Array, wanted: np.ndarray) -> np.ndarray:
+def take_cells(xp: ArrayModule, values: Array, wanted: np.ndarray) -> np.ndarray:
     """``values[wanted]`` on the host. The host's mask goes up as one bit for each cell."""
     packed = xp.asarray(np.packbits(wanted, bitorder="little"))
     bits = packed[:, None] & xp.asarray(1 << np.arange(8, dtype=np.uint8))
-    return values[(bits != 0).ravel()[: wanted.size].reshape(wanted.shape)].get()  # type: ignore[no-any-return]
+    return xp.asnumpy(values[(bits != 0).ravel()[: wanted.size].reshape(wanted.shape)])
 
 
 def fill_floats(
-    xp: ModuleType, raw: np.ndarray, scales: Scales, filled: Array, budget: int
+    xp: ArrayModule, raw: np.ndarray, scales: Scales, filled: Array, budget: int
 ) -> tuple[np.ndarray, np.ndarray]:
     out, failed = raw.copy(order="K"), np.zeros(raw.shape[1], bool)
     places = np.full(raw.shape[1], -1)
@@ -48,14 +46,16 @@ def fill_floats(
         block = out[first : first + step]
         fills = xp.clip(filled[first : first + step][:, columns], lows, highs) / factors + offsets
         gaps = np.isnan(block) & (places >= 0)
-        cells, wanted, fills = (a if out.flags.c_contiguous else a.T for a in (block, gaps, fills))
-        cells[wanted] = found = take_cells(xp, fills, wanted)
+        cells = block
+        if not out.flags.c_contiguous:
+            cells, gaps, fills = block.T, gaps.T, fills.T
+        cells[gaps] = found = take_cells(xp, fills, gaps)
         if np.isnan(found).any():
             failed |= np.isnan(block).any(axis=0)
     return out, failed[scales.sources]
 
 
-def medians(xp: ModuleType, values: Array, cells: Array) -> Array:
+def medians(xp: ArrayModule, values: Array, cells: Array) -> Array:
     ordered = xp.sort(xp.ascontiguousarray(xp.where(cells, values, np.inf).T), axis=1)
     columns, counts = xp.arange(len(ordered)), cells.sum(axis=0)
     found = ordered[columns, (counts - 1) // 2] / 2 + ordered[columns, counts // 2] / 2

@@ -12,6 +12,7 @@ from gpuimpute.backend.cuda.trees import bags_of
 from gpuimpute.backend.runs import spans_within, starts_of
 from gpuimpute.backend.types import (
     N_BINS,
+    NUMPY,
     SPLIT_CLASSES,
     SUBSET_WORDS,
     TARGET_UNIT,
@@ -92,7 +93,7 @@ class _Grower:
         )
         # A quarter of the budget is left for the tallies of large nodes.
         room = min(_MAX_POSITIONS, self.budget * 3 // 4 // cost)
-        starts = starts_of(np, np.maximum(self._bag_sizes(), 1))
+        starts = starts_of(NUMPY, np.maximum(self._bag_sizes(), 1))
         pieces = []
         for first, last in spans_within(starts, room):
             pieces.append(self._grow_chunk(first, starts[first : last + 1] - starts[first]))
@@ -122,7 +123,7 @@ class _Grower:
         n_tiles = len(sizes) * self.tiles_per_tree
         arguments = self.plan["bags"], TILE_ROWS, self.tiles_per_tree, n_tiles, sizes
         self.kernels.launch("count_bags", self.kernels.blocks_for(n_tiles, 1), WARP, *arguments)
-        return sizes.get()
+        return self.xp.asnumpy(sizes)
 
     def _grow_chunk(self, first_tree: int, host_starts: np.ndarray) -> _Piece:
         xp, n_trees, size = self.xp, len(host_starts) - 1, int(host_starts[-1])
@@ -177,7 +178,7 @@ class _Grower:
         launch("enqueue_roots", n_trees, WARP, plan, chunk, queue, first_tree, tree_starts, cursors)
         states = None
         while True:
-            n_large, n_tiles, n_small = counts.get().tolist()  # the level's one synchronisation
+            n_large, n_tiles, n_small = counts.tolist()  # the level's one synchronisation
             # Small nodes wait as long as there is room: one large launch balances best.
             if n_large == 0 or n_small + 2 * n_large > len(small):
                 finish, shared = self.splitter.finish, self.splitter.shared_bytes
@@ -195,7 +196,7 @@ class _Grower:
         return self.xp.zeros((n_large, constant("STATE_WORDS")), np.int32)
 
     def _split_large(
-        self, chunk: Struct, queue: Struct, states: Array, n_large: int, n_tiles: int
+        self, chunk: Struct, queue: Struct, states: Array | None, n_large: int, n_tiles: int
     ) -> Struct:
         """Choose a split for each large node in the queue and move its samples."""
         launch, splitter = self.kernels.launch, self.splitter

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuimpute.backend.cuda.compiler import COMPILE_OPTIONS, Parameter, Source, all_sources
+from gpuimpute.backend.types import ArrayModule
 
 WARP = 32
 BLOCK = 256
@@ -38,7 +39,7 @@ class Kernels:
         """A grid of this size keeps the GPU busy. Kernels stride over any further work."""
 
     @property
-    def xp(self) -> ModuleType:
+    def xp(self) -> ArrayModule:
         """CuPy, with this GPU made current. Each thread has its own, and starts on the first."""
         self._device.use()
         return self._cupy

@@ -13,7 +13,7 @@ _ROWS_A_WARP = 8  # at least, so that loading a precision is a small part of a b
 
 def expect(kernels: Kernels, mixture: Mixture, scores: Array, budget: int) -> Array:
     xp, (n_rows, d), warps = kernels.xp, scores.shape, constant("MIXTURE_WARPS")
-    in_use = mixture.log_weights.get().ravel() != NO_COMPONENT
+    in_use = xp.asnumpy(mixture.log_weights).ravel() != NO_COMPONENT
     used = xp.asarray(np.flatnonzero(in_use).astype(np.int32))
     places = xp.asarray(np.where(in_use, np.cumsum(in_use) - 1, -1).astype(np.int32))
     shape = {"freedom": MIXTURE_FREEDOM, "temper": MIXTURE_TEMPER, "n_blocks": len(mixture.means)}

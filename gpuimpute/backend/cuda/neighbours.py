@@ -109,7 +109,7 @@ def sum_leaf_mates(
 ) -> Array:
     xp, n_queries, width = kernels.xp, leaves.shape[1], features.shape[1]
     result = xp.zeros((n_queries, width))
-    offsets = index.offsets.get()
+    offsets = xp.asnumpy(index.offsets)
     for first, last in spans_within(offsets, budget // (8 * max(width, 1))):
         sums = xp.empty((int(offsets[last] - offsets[first]), width))
         members = index.starts[int(offsets[first]) :], index.members

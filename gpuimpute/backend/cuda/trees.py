@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from types import ModuleType
-
 from gpuimpute.backend.cuda.launcher import Struct
-from gpuimpute.backend.types import Batch
+from gpuimpute.backend.types import ArrayModule, Batch
 
 
-def bags_of(xp: ModuleType, batch: Batch | None) -> Struct:
+def bags_of(xp: ArrayModule, batch: Batch | None) -> Struct:
     """Return the kernels' `Bags`. With no batch, no row is in bag."""
     if batch is None:
         return dict.fromkeys(("seeds", "cuts", "weights", "weights_of")) | {
