@@ -22,7 +22,6 @@ from gpuimpute.imputation.methods import (
     FittedMethod,
     error_tables,
     fit_method,
-    with_neighbours,
     without_trial,
 )
 from gpuimpute.imputation.roles import ColumnRoles, Description
@@ -32,6 +31,7 @@ from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.stages.base import Learner, Stage, move
 from gpuimpute.imputation.stages.rough import RoughLearner
 from gpuimpute.imputation.state import ROUGH, FillState
+from gpuimpute.imputation.training import Training
 from gpuimpute.imputation.transformer import Transformer
 from gpuimpute.inspection.sample import listed
 from gpuimpute.inspection.series import better_from_neighbours
@@ -89,8 +89,8 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
     csv_styles_: dict[str, Fields] | None = None
     _states_errors = True  # if nobody can read `errors_`, the rough fix needs no trial
 
-    def learners(self, state: FillState) -> list[Learner]:
-        """The method: the steps that are to fill `state`, in order."""
+    def learners(self, training: Training) -> list[Learner]:
+        """The method: the steps that are to fill the training rows, in order."""
         raise NotImplementedError
 
     def fit(self, X: TableLike, y: TableLike = None, row_ids: ArrayLike | None = None) -> Self:
@@ -274,21 +274,27 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         self._roles.warn_of_skipped(schema, gap_counts)
         description.warn_of_findings(sample, backend)
         rows = description.rows(sample, backend)
-        state = FillState(backend, description.layout, description.encode(rows, labels), self.seed_)
-        state.for_new_rows, state.wanted = keep_model or sample is not table, description.wanted
-        state.extra = extra if extra is not None and extra.any() else None
-        state.order, state.conditions = description.order(rows), rows.conditions()
+        values = description.encode(rows, labels)
+        state = FillState(backend, description.layout, values, description.order(rows))
+        training = Training(
+            state,
+            self.seed_,
+            description.wanted,
+            extra=np.zeros(len(values), bool) if extra is None else extra,
+            for_new_rows=keep_model or sample is not table,
+            conditions=rows.conditions(),
+        )
         with show_progress(self.verbose), backend.stage("combine"):
-            if state.wanted.any():
-                fitted = self._fit_method(state)
+            if training.wanted.any():
+                fitted = self._fit_method(training)
             else:
-                fitted = fit_method([RoughLearner()], state) if state.values.size else NOTHING
+                fitted = fit_method([RoughLearner()], training) if state.values.size else NOTHING
                 state.estimates.setdefault(ROUGH, state.values)
             done = _Done(rows, state.order, *state.finish())
         if keep_model:
             with backend.stage("copy"):
                 self.stages_ = move(fitted.stages, backend.to_host)
-        if state.for_new_rows:
+        if training.for_new_rows:
             _ON_DEVICE[self] = getattr(self, "stages_", None), backend.place, fitted.stages
         self.n_iter_ = fitted.n_iter
         self.errors_, self.unlike_ = error_tables(description, fitted, gap_counts)
@@ -310,13 +316,11 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
                 "for several series"
             )
 
-    def _fit_method(self, state: FillState) -> FittedMethod:
-        learners = self.learners(state)
-        if not self._states_errors and len(learners) == 1 and state.order is None:
-            return without_trial(learners[0].fit(state), state, ROUGH.name, 1)
-        return fit_method(
-            learners if state.order is None else with_neighbours(learners, state), state
-        )
+    def _fit_method(self, training: Training) -> FittedMethod:
+        learners = self.learners(training)
+        if not self._states_errors and len(learners) == 1:
+            return without_trial(learners[0].fit(training, None), training, ROUGH.name, 1)
+        return fit_method(learners, training)
 
     def _check_size(self, table: Table, backend: Backend, will_fill: bool) -> None:
         """Refuse, from the table's shape alone, what is past a limit or cannot fit in memory."""

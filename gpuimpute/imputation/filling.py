@@ -77,8 +77,7 @@ def run_stages(
     fallback, rows = xp.zeros(values.shape, bool), xp.nonzero(xp.isnan(values).any(axis=1))[0]
     for first in range(0, len(rows), step):
         chunk = rows[first : first + step]
-        state = FillState(backend, layout, values[chunk], order=order, origins=chunk)
-        state.readings = readings
+        state = FillState(backend, layout, values[chunk], order, chunk, readings)
         for stage in stages[: len(stages) - len(last)]:
             stage.run(state)
         values[chunk], fallback[chunk] = state.finish()

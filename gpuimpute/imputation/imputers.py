@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import MAX_TREES
 from gpuimpute.errors import DeviceError, InputError
@@ -14,12 +16,14 @@ from gpuimpute.imputation.stages.blend import BlendLearner
 from gpuimpute.imputation.stages.boosting import BoostingLearner
 from gpuimpute.imputation.stages.column_forests import CategoryStartLearner, ColumnForestLearner
 from gpuimpute.imputation.stages.fences import FenceLearner
+from gpuimpute.imputation.stages.group_values import GroupValuesLearner
 from gpuimpute.imputation.stages.levels import LevelsLearner
 from gpuimpute.imputation.stages.linear import LinearLearner
 from gpuimpute.imputation.stages.lookup import LookupLearner
+from gpuimpute.imputation.stages.neighbours import NeighboursLearner
 from gpuimpute.imputation.stages.proximity import OnePassLearner, PassesLearner, ProximitySettings
 from gpuimpute.imputation.stages.rough import RoughLearner
-from gpuimpute.imputation.state import FillState
+from gpuimpute.imputation.training import Training
 from gpuimpute.models.cuml import cuml_available
 from gpuimpute.parameters import check_choice, check_count, check_options
 from gpuimpute.proximity.fill import Rule
@@ -43,6 +47,11 @@ def uses_cuml(forest: str, backend: Backend, lacking: str | None, preferred: boo
             "forest='cuml' needs a GPU and RAPIDS; `gpuimpute doctor` shows what is missing"
         )
     return True
+
+
+def _in_series(training: Training, *learners: Learner) -> tuple[Learner, ...]:
+    """These learners if the rows have groups or times, and otherwise none."""
+    return () if training.state.order is None else learners
 
 
 @stored("rough imputer", version=2)
@@ -92,8 +101,12 @@ class RoughImputer(Imputer):
     ) -> None:
         self._keep_parameters(locals())
 
-    def learners(self, state: FillState) -> list[Learner]:
-        return [RoughLearner()]
+    def learners(self, training: Training) -> list[Learner]:
+        if training.state.order is None:
+            return [RoughLearner()]
+        # With no column to go by, the linear model gives the means, which the neighbours correct.
+        means = LinearLearner(np.zeros_like(training.layout.predictors))
+        return [RoughLearner(), means, NeighboursLearner(), BlendLearner(), GroupValuesLearner()]
 
 
 @stored("columnwise imputer", version=2)
@@ -152,20 +165,26 @@ class ColumnwiseImputer(Imputer):
     ) -> None:
         self._keep_parameters(locals())
 
-    def learners(self, state: FillState) -> list[Learner]:
+    def learners(self, training: Training) -> list[Learner]:
         n_trees = check_count("n_estimators", self.n_estimators)
         max_iter = check_count("max_iter", self.max_iter)
-        linear = LinearLearner(state.layout.predictors, twice=True)
         return [
             FenceLearner(),
             RoughLearner(),
-            linear,
+            LinearLearner(training.layout.predictors, twice=True),
+            *_in_series(training, NeighboursLearner()),
             LevelsLearner(),
-            ColumnForestLearner(linear, n_trees, max_iter),
+            ColumnForestLearner(n_trees, max_iter),
             LookupLearner(),
-            BoostingLearner(linear),
+            BoostingLearner(),
+            *self.further_sources(training),
             BlendLearner(),
+            *_in_series(training, GroupValuesLearner()),
         ]
+
+    def further_sources(self, training: Training) -> list[Learner]:
+        """The learners that a subclass adds for the blend to weigh."""
+        return []
 
 
 @stored("auto imputer", version=2)
@@ -224,14 +243,13 @@ class AutoImputer(ColumnwiseImputer):
     ) -> None:
         self._keep_parameters(locals())
 
-    def learners(self, state: FillState) -> list[Learner]:
-        cuml = uses_cuml(self.forest, state.backend, lacking=None, preferred=False)
+    def further_sources(self, training: Training) -> list[Learner]:
+        cuml = uses_cuml(self.forest, training.backend, lacking=None, preferred=False)
         self.forest_ = "cuml" if cuml else "native"
         rule = Rule(n_neighbors=20, by_size=True)
         settings = ProximitySettings(rule, splitter="best" if cuml else "random", cuml=cuml)
-        *sources, blend = super().learners(state)
         n_trees = min(3 * self.n_estimators, MAX_TREES)
-        return [*sources, OnePassLearner(settings, n_trees), blend]
+        return [OnePassLearner(settings, n_trees)]
 
 
 @stored("proximity imputer", version=2)
@@ -315,10 +333,10 @@ class ProximityImputer(Imputer):
     ) -> None:
         self._keep_parameters(locals())
 
-    def learners(self, state: FillState) -> list[Learner]:
+    def learners(self, training: Training) -> list[Learner]:
         splitter = check_choice("splitter", self.splitter, None, "random", "best")
         lacking = "random splits" if splitter == "random" else None
-        cuml = uses_cuml(self.forest, state.backend, lacking, preferred=splitter == "best")
+        cuml = uses_cuml(self.forest, training.backend, lacking, preferred=splitter == "best")
         self.forest_ = "cuml" if cuml else "native"
         k, leaf = self.n_neighbors, self.min_samples_leaf
         settings = ProximitySettings(
@@ -330,14 +348,15 @@ class ProximityImputer(Imputer):
         )
         n_trees = check_count("n_estimators", self.n_estimators)
         max_iter = check_count("max_iter", self.max_iter)
-        linear = LinearLearner(state.layout.predictors & ~state.layout.is_label)
-        passes = PassesLearner(settings, n_trees, max_iter, bool(self.early_stopping))
+        layout = training.layout
         return [
             FenceLearner(),
             RoughLearner(),
-            linear,
-            CategoryStartLearner(linear, n_trees),
-            passes,
+            LinearLearner(layout.predictors & ~layout.is_label),
+            *_in_series(training, NeighboursLearner()),
+            CategoryStartLearner(n_trees),
+            PassesLearner(settings, n_trees, max_iter, bool(self.early_stopping)),
+            *_in_series(training, BlendLearner(), GroupValuesLearner()),
         ]
 
 

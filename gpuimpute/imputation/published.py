@@ -14,7 +14,7 @@ from gpuimpute.imputation.imputers import RoughImputer, uses_cuml
 from gpuimpute.imputation.methods import FittedMethod, without_trial
 from gpuimpute.imputation.stages.proximity import PassesLearner, ProximitySettings
 from gpuimpute.imputation.stages.rough import RoughLearner
-from gpuimpute.imputation.state import FillState
+from gpuimpute.imputation.training import Training
 from gpuimpute.parameters import check_choice, check_count, check_options
 from gpuimpute.proximity.fill import Rule
 from gpuimpute.table import TableLike, as_label_table
@@ -45,16 +45,16 @@ class _Published(RoughImputer):
         self.n_estimators = check_count("n_estimators", n_estimators)
         self.max_iter = check_count("max_iter", max_iter)
 
-    def _fit_method(self, state: FillState) -> FittedMethod:
+    def _fit_method(self, training: Training) -> FittedMethod:
         """Passes from the rough fix, as published: there is no trial, and so no error."""
         lacking = "out-of-bag rows, which rf_impute needs" if self.settings.out_of_bag else None
         # cuML only on request: a preset gives the same fills on every machine.
         settings = replace(
-            self.settings, cuml=uses_cuml(self.forest, state.backend, lacking, False)
+            self.settings, cuml=uses_cuml(self.forest, training.backend, lacking, False)
         )
         passes = PassesLearner(settings, self.n_estimators, self.max_iter, False, self.n_estimators)
-        stages = RoughLearner().fit(state) + passes.fit(state)
-        return without_trial(stages, state, "proximity", self.max_iter)
+        stages = RoughLearner().fit(training) + passes.fit(training, self.max_iter)
+        return without_trial(stages, training, "proximity", self.max_iter)
 
     def run(self, X: TableLike, y: TableLike = None) -> TableLike:
         return self.fit_fill(X, y, keep_model=False).table

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuimpute.imputation.patterns import draw_models
+from gpuimpute.imputation.patterns import draw_patterns
 from gpuimpute.imputation.scoring.resemblance import chances
-from gpuimpute.imputation.state import FillState
+from gpuimpute.imputation.training import Training
 
 # A hidden cell is lost to the trial's models, so hiding many overstates the error.
 _MOST_HIDDEN, _CELLS_A_COLUMN = 0.1, 1000
@@ -30,9 +30,9 @@ class Hiding:
     unlike: np.ndarray  # (p,): the share of the column's gaps in rows unlike all that have it
 
 
-def log_odds_of_gaps(state: FillState, sample: np.ndarray, rng: np.random.Generator) -> Odds:
+def log_odds_of_gaps(training: Training, sample: np.ndarray, rng: np.random.Generator) -> Odds:
     """Each row's log odds of lacking a column, over the usual, and `Hiding.unlike`."""
-    gaps, p, links = np.isnan(sample), sample.shape[1], state.links
+    gaps, p, links = np.isnan(sample), sample.shape[1], training.links
     counts, unlike = gaps.sum(axis=0), np.zeros(p)
     columns = np.flatnonzero((counts >= _FEWEST_GAPS) & (counts < len(sample)))
     columns = columns[np.argsort(-counts[columns], kind="stable")[:_MOST_SEARCHED]]
@@ -41,14 +41,14 @@ def log_odds_of_gaps(state: FillState, sample: np.ndarray, rng: np.random.Genera
     # A linked column would only tell that it is missing too.
     usable = ~(links.linked & (links.blocks == links.blocks[columns, None]))
     usable[np.arange(len(columns)), columns] = False
-    for j, (flag, _) in state.conditions.items():  # and so would its flag
+    for j, (flag, _) in training.conditions.items():  # and so would its flag
         usable[columns == j, flag] = False
     events = gaps[:, columns].T
-    found = chances(state.backend, sample, state.layout.n_levels, events, usable, rng)
+    found = chances(training.backend, sample, training.layout.n_levels, events, usable, rng)
     rates = events.mean(axis=1, keepdims=True)
     certain = found > _CERTAIN + (1 - _CERTAIN) * rates
     unlike[columns] = (certain & events).sum(axis=1) / counts[columns]
-    for j, (_, left) in state.conditions.items():  # gaps that stay are the most unlike of all
+    for j, (_, left) in training.conditions.items():  # gaps that stay are the most unlike of all
         unlike[j] = max(unlike[j] - left, 0) / (1 - left) if left < 1 else 0
     odds = found / np.maximum(1 - found, 1e-9) * (1 - rates) / rates
     return dict(zip(columns.tolist(), np.log(odds.clip(0.05, _MOST_ODDS)), strict=True)), unlike
@@ -65,14 +65,14 @@ def _clashes(sample: np.ndarray) -> np.ndarray | None:
 
 
 def choose_hidden(
-    state: FillState, sample: np.ndarray, rng: np.random.Generator, odds: Odds | None = None
+    training: Training, sample: np.ndarray, rng: np.random.Generator, odds: Odds | None = None
 ) -> Hiding:
     """Hide cells of the (n, p) host `sample`: linked columns in real patterns, others singly.
 
     A row is the likelier to be chosen the more it resembles the rows that lack the column.
     """
-    gaps, (n_rows, p), links = np.isnan(sample), sample.shape, state.links
-    log_odds, unlike = odds or log_odds_of_gaps(state, sample, rng)
+    gaps, (n_rows, p), links = np.isnan(sample), sample.shape, training.links
+    log_odds, unlike = odds or log_odds_of_gaps(training, sample, rng)
     clashes = _clashes(sample[:1000])
     hidden, weights = np.zeros((p, n_rows), bool), np.zeros((p, n_rows))
     penalties = np.zeros((p, n_rows))
@@ -95,7 +95,7 @@ def choose_hidden(
         count = min(int(_ROWS_A_BLOCK * n_rows), 3 * _CELLS_A_COLUMN)
         if not (count and gaps[:, columns].any()):
             continue
-        models, seeds, say = draw_models(gaps[:, columns], count, rng)
+        models, seeds, say = draw_patterns(gaps[:, columns], count, rng)
         rows, free = np.full(count, -1), np.ones(n_rows, bool)
         for seed in rng.permutation(np.unique(seeds)):
             column, events = columns[seed], np.flatnonzero(seeds == seed)

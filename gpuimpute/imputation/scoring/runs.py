@@ -12,7 +12,7 @@ import numpy as np
 from gpuimpute.backend.cpu.backend import CpuBackend
 from gpuimpute.imputation.scoring.hiding import Hiding, choose_hidden, log_odds_of_gaps
 from gpuimpute.imputation.series.order import Order
-from gpuimpute.imputation.state import FillState
+from gpuimpute.imputation.training import Training
 from gpuimpute.table.keys import RowKeys
 
 _MOST_HIDDEN, _CELLS_A_COLUMN = 0.1, 3000  # the cells of one run tell little more than one does
@@ -72,7 +72,7 @@ def _rounds(series: _Series, most: np.ndarray, rng: np.random.Generator) -> Iter
 
 
 def choose_runs(
-    state: FillState, sample: np.ndarray, keys: RowKeys, rng: np.random.Generator
+    training: Training, sample: np.ndarray, keys: RowKeys, rng: np.random.Generator
 ) -> Hiding:
     """Hide cells of the (n, p) host `sample`, whose rows have these `keys`."""
     gaps, order = np.isnan(sample), Order(CpuBackend(1), keys)
@@ -85,11 +85,11 @@ def choose_runs(
     counts = hidden.sum(axis=0)
     # Some of a column must remain to learn from.
     moved = (counts >= np.minimum(_FEWEST, most)) & (counts > 0) & (2 * counts <= n_observed)
-    log_odds, unlike = log_odds_of_gaps(state, sample, rng)
+    log_odds, unlike = log_odds_of_gaps(training, sample, rng)
     weights = np.ones(gaps.shape)
     for column, odds in log_odds.items():
         weights[:, column] = np.exp(odds)
-    single = choose_hidden(state, sample, rng, (log_odds, unlike))
+    single = choose_hidden(training, sample, rng, (log_odds, unlike))
     # A hidden cell is lost to its neighbours too, so a column with no gaps gives up few.
     few = rng.random(len(gaps))[:, None] < np.where(gaps.any(axis=0), 1, 100 / np.maximum(most, 1))
     hidden = np.where(moved, hidden, single.hidden & few)

@@ -1,9 +1,10 @@
-"""What a stage is.
+"""What stages and learners are.
 
-A `Learner` holds settings. It rehearses on the trial, where it can choose more of them, and then
-fits the real table. Either way it makes `Stage`s and runs each as it is made. `transform` runs the
-same stages again, so the fitted rows get the same fills. Without groups or times, no row's fill
-depends on its batch.
+A `Stage` is one fitted step of a method. A `Learner` holds the settings of such a step. It is first
+tuned on the trial, where hidden cells can choose more settings, and then it fits the real table.
+Both times it makes stages, and runs each as soon as it is made. `transform` runs the same stages
+again, so the fitted rows get the same fills. Without groups or times, no row's fill depends on the
+rows beside it.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from typing import Any, ClassVar, TypeVar
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.state import FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.tags import fields_of
 
 T = TypeVar("T")
@@ -46,28 +48,29 @@ class Stage(ABC):
 
 
 class Learner(ABC):
-    """Makes the stages of one step of a method. It serves for one fit."""
+    """Makes the stages of one step of a method. It keeps nothing from one call to the next."""
 
-    practises: ClassVar[bool] = False  # it learns from `FillState.practice` too
+    uses_copies: ClassVar[bool] = False  # it learns from `Training.copies` too
 
-    def prepare(self, state: FillState) -> list[Stage]:
+    def prepare(self, training: Training) -> list[Stage]:
         """Make and run the stages that change what the trial samples. Few learners have any."""
         return []
 
-    def rehearse(self, trial: Trial) -> None:
-        """Fill the trial's sample, and keep whatever its hidden cells decide."""
-        self.fit(trial.state)
+    def tune(self, trial: Trial) -> Any:
+        """Fill the trial's sample, and return the choices that `fit` is to be given."""
+        self.fit(trial.training, None)
+        return None
 
     @abstractmethod
-    def fit(self, state: FillState) -> list[Stage]:
-        """Make stages from `state`, and run them on it."""
+    def fit(self, training: Training, choices: Any) -> list[Stage]:
+        """Make stages from the training rows, and run them on those rows."""
 
 
-def run_with_practice(stage: Stage, state: FillState) -> list[Stage]:
-    """Run a stage that gives hints on the fitted rows and on their practice copies."""
-    stage.run(state)
-    if state.practice is not None:
-        stage.run(state.practice.state)
+def run_with_copies(stage: Stage, training: Training) -> list[Stage]:
+    """Run a stage that gives hints on the fitted rows, and on their masked copies."""
+    stage.run(training.state)
+    if training.copies is not None:
+        stage.run(training.copies.state)
     return [stage]
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.scoring.trial import N_FOLDS, Trial
-from gpuimpute.imputation.stages.base import Learner, Stage
+from gpuimpute.imputation.stages.base import Learner, Stage, move
 from gpuimpute.imputation.stages.linear import MEAN
 from gpuimpute.imputation.state import FEW_LEVELS, FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.storage import checks
 from gpuimpute.tags import Fields, stored
 
@@ -196,36 +197,37 @@ class _Evidence:
 class BlendLearner(Learner):
     """Weighs every source that earlier stages offer for blending."""
 
-    def rehearse(self, trial: Trial) -> None:
+    def tune(self, trial: Trial) -> Blend:
         sources = [source for source in trial.state.estimates if source.usual_weight is not None]
         # The first is preferred where the hidden cells do not tell them apart.
         first = max(sources, key=lambda source: source.usual_weight or 0.0)
         sources.sort(key=lambda source: source != first)
-        self.partners = partners = trial.state.links.partners
+        partners = trial.training.links.partners
         with trial.state.backend.stage("weigh"):
-            evidence = _Evidence(trial, sources, self.partners)
+            evidence = _Evidence(trial, sources, partners)
             weights = evidence.fit()
-            trial.fills = evidence.blended(weights)
+            trial.set_fills(evidence.blended(weights))
 
         both = weights[-1].reshape(2, len(partners), len(sources)).swapaxes(1, 2)
-        unused = ~both.any(axis=0)
-        trial.unused = dict(zip(sources, unused, strict=True))
-        used = ~unused.all(axis=1)
-        self.names = tuple(source.name for source, kept in zip(sources, used, strict=True) if kept)
-        self.weights = both[:, used]
-        usual = self.weights[(partners >= 0).any(axis=1).astype(int), :, np.arange(len(partners))]
-        n_levels = trial.state.layout.n_levels
-        trial.methods = [self._describe(*pair) for pair in zip(usual, n_levels, strict=True)]
+        weighted = both.any(axis=0)
+        trial.findings.blended = dict(zip(sources, weighted, strict=True))
+        used = weighted.any(axis=1)
+        names = tuple(source.name for source, kept in zip(sources, used, strict=True) if kept)
+        stage = Blend(names, both[:, used], partners, True)
+        for column, n_levels in enumerate(trial.state.layout.n_levels):
+            usual = stage.weights[int((partners[column] >= 0).any()), :, column]
+            trial.findings.methods[column] = _describe(names, usual, n_levels)
+        return stage
 
-    def fit(self, state: FillState) -> list[Stage]:
-        to_device = state.backend.to_device
-        stage = Blend(self.names, to_device(self.weights), to_device(self.partners), True)
-        stage.run(state)
+    def fit(self, training: Training, choices: Blend) -> list[Stage]:
+        stage = move(choices, training.backend.to_device)
+        stage.run(training.state)
         return [stage]
 
-    def _describe(self, weights: np.ndarray, n_levels: int) -> str:
-        """Name the sources that carry a tenth or more of one column, largest first."""
-        plain = {"mean": "mode", "rough": "mode"} if n_levels else {"rough": "median"}
-        order = np.argsort(-weights, kind="stable")
-        names = (plain.get(self.names[i], self.names[i]) for i in order if weights[i] >= 0.1)
-        return " + ".join(dict.fromkeys(names))
+
+def _describe(names: tuple[str, ...], weights: np.ndarray, n_levels: int) -> str:
+    """Name the sources that carry a tenth or more of one column, largest first."""
+    plain = {"mean": "mode", "rough": "mode"} if n_levels else {"rough": "median"}
+    order = np.argsort(-weights, kind="stable")
+    largest = (plain.get(names[i], names[i]) for i in order if weights[i] >= 0.1)
+    return " + ".join(dict.fromkeys(largest))

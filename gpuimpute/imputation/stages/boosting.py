@@ -15,12 +15,13 @@ from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.stages.features import (
     MAX_PREDICTORS,
-    Lessons,
+    TreeInputs,
     bin_features,
     check_features,
 )
-from gpuimpute.imputation.stages.linear import LINEAR, LinearLearner
+from gpuimpute.imputation.stages.linear import LINEAR, related_columns
 from gpuimpute.imputation.state import FEW_LEVELS, FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.models.binning import Binning
 from gpuimpute.models.forest import fixed_point, make_batch, queries
 from gpuimpute.progress import logger
@@ -150,11 +151,12 @@ class _Scores:
 class _Booster:
     """Grows rounds on one table, for the columns in (p,) bool `wanted`."""
 
-    def __init__(self, state: FillState, predictors: np.ndarray, wanted: np.ndarray) -> None:
+    def __init__(self, training: Training, predictors: np.ndarray, wanted: np.ndarray) -> None:
+        state, self.seed = training.state, training.seed
         self.state, backend, layout = state, state.backend, state.layout
         xp = backend.xp
         n_gaps = backend.to_host(state.gaps.sum(axis=0))
-        lessons = Lessons(state, n_gaps >= _FEWEST_GAPS)
+        lessons = TreeInputs(training, n_gaps >= _FEWEST_GAPS)
         counts = np.where(layout.few_levels, layout.n_levels - 1, layout.n_levels == 0) * wanted
         self.columns = columns = np.repeat(np.arange(len(counts)), counts)
         self.is_level = layout.n_levels[columns] > 0
@@ -163,7 +165,7 @@ class _Booster:
         self.lessons, self.predictors = lessons, lessons.columns(predictors)[columns]
         self.bins = lessons.bins()
         # Best splits take twice as long. They pay for levels, and for gaps that come together.
-        pays = layout.few_levels.any() or state.links.n_blocks
+        pays = layout.few_levels.any() or training.links.n_blocks
         self.splitter: Splitter = "best" if pays else "random"
 
         on_device, levels = backend.to_device(columns), backend.to_device(self.levels)
@@ -215,7 +217,7 @@ class _Booster:
                 weights_of=outputs,
                 n_classes=0,
                 columns=self.predictors[outputs],
-                seeds=spawn_seeds(self.state.seed, n_keys, BOOSTING, number)[keys],
+                seeds=spawn_seeds(self.seed, n_keys, BOOSTING, number)[keys],
                 n_trees=_TREES,
                 max_features=self.predictors.shape[1],
                 bag=np.minimum(_BAG, _ROWS_A_TREE / n_examples),
@@ -234,19 +236,17 @@ class _Booster:
 class BoostingLearner(Learner):
     """Each output gets rounds for as long as they lower its error on the trial's hidden cells."""
 
-    practises = True
+    uses_copies = True
 
-    linear: LinearLearner
-
-    def rehearse(self, trial: Trial) -> None:
+    def tune(self, trial: Trial) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         state, backend = trial.state, trial.state.backend
-        self.trial, self.predictors = trial, self.linear.related_columns(state, MAX_PREDICTORS)
-        booster = _Booster(state, self.predictors, state.to_model)
+        predictors = related_columns(trial.training, state.layout.predictors, MAX_PREDICTORS)
+        booster = _Booster(trial.training, predictors, trial.training.to_model)
         asked, n_outputs = booster.asked, len(booster.columns)
         # Find each output's hidden cells among its gaps.
         n_rows, sizes = (
             len(state.values),
-            np.bincount(trial.columns, minlength=len(self.predictors)),
+            np.bincount(trial.columns, minlength=len(predictors)),
         )
         outputs = np.repeat(np.arange(n_outputs), sizes[booster.columns])
         cells = np.concatenate(
@@ -266,26 +266,28 @@ class BoostingLearner(Learner):
             scores = np.where(is_level, scores.clip(0, 1), scores)
             return np.bincount(outputs, (scores - truth) ** 2, n_outputs)
 
-        lowest, self.n_rounds = losses(), np.zeros(n_outputs, int)
+        lowest, n_rounds = losses(), np.zeros(n_outputs, int)
         kept = asked.values.copy()
         for number in range(_ROUNDS):
-            active = np.flatnonzero((number - self.n_rounds < _PATIENCE) & (lowest > 0))
+            active = np.flatnonzero((number - n_rounds < _PATIENCE) & (lowest > 0))
             if not len(active):
                 break
             booster.grow(active, number, number == _ROUNDS - 1)
             found = losses()
             better = found < lowest * (1 - _LEAST_GAIN)
-            lowest[better], self.n_rounds[better] = found[better], number + 1
+            lowest[better], n_rounds[better] = found[better], number + 1
             kept = backend.xp.where(backend.to_device(better)[asked.outputs], asked.values, kept)
-        asked.values, self.columns = kept, booster.columns
+        asked.values = kept
         booster.empty.offer(state, asked)
+        return predictors, booster.columns, n_rounds
 
-    def fit(self, state: FillState) -> list[Stage]:
+    def fit(self, training: Training, choices: tuple[np.ndarray, ...]) -> list[Stage]:
+        state, (predictors, columns, n_rounds) = training.state, choices
         logger.info("Boosting")
-        wanted = state.to_model & ~self.trial.unused.get(BOOSTED, np.False_)
+        wanted = training.columns_for(BOOSTED)
         booster, n_rounds = (
-            _Booster(state, self.predictors, wanted),
-            self.n_rounds[wanted[self.columns]],
+            _Booster(training, predictors, wanted),
+            n_rounds[wanted[columns]],
         )
         most = n_rounds.max(initial=0)
         rounds = [booster.grow(np.flatnonzero(n_rounds > k), k, k == most - 1) for k in range(most)]

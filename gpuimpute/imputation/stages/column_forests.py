@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +12,15 @@ from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage, few_trees
 from gpuimpute.imputation.stages.features import (
     MAX_PREDICTORS,
-    Lessons,
+    TreeInputs,
     bin_features,
     check_features,
     checked_rows,
     explained_share,
 )
-from gpuimpute.imputation.stages.linear import LinearLearner
+from gpuimpute.imputation.stages.linear import LINEAR, related_columns
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.models.binning import Binning
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch, queries
 from gpuimpute.progress import logger
@@ -80,9 +82,8 @@ class ColumnForests(Stage):
                             COLUMNWISE, rows[few], columns[forests][few], shares[few]
                         )
                 else:
-                    start = state.filled if state.start is None else state.start
                     found = self.scales[forests] * answers[:, 0]
-                    found += slopes * start[rows, columns[forests]]
+                    found += slopes * state.start[rows, columns[forests]]
                 fills[rows, columns[forests]] = found
             state.offer(COLUMNWISE, fills)
 
@@ -113,17 +114,18 @@ class ColumnGrower:
     """
 
     def __init__(
-        self, state: FillState, predictors: np.ndarray, splitter: Splitter = "random"
+        self, training: Training, predictors: np.ndarray, splitter: Splitter = "random"
     ) -> None:
-        self.state, self.seed, self.splitter = state, state.seed, splitter
+        state = training.state
+        self.state, self.seed, self.splitter = state, training.seed, splitter
         backend, n_levels = state.backend, state.layout.n_levels
-        self.lessons = Lessons(state, np.zeros(len(n_levels), bool))
+        self.lessons = TreeInputs(training, np.zeros(len(n_levels), bool))
         self.n_levels, self.checked = n_levels, checked_rows(state)
         self.truth = backend.to_host(state.values[backend.to_device(self.checked)])
         self.explained, self.linear_explained = np.zeros((2, len(n_levels)))
-        if state.hints:
+        if LINEAR in state.starts:
             self.explained = explained_share(state, state.start)
-            self.linear_explained = explained_share(state, state.hints[0])
+            self.linear_explained = explained_share(state, state.starts[LINEAR])
         # A weak linear model has partly memorised the rows, and would crowd out better splits.
         offered = (self.linear_explained > _GOOD_LINEAR) | (n_levels > 0)
         self.predictors = self.lessons.columns(predictors, offered)
@@ -245,67 +247,74 @@ def _row_sums(terms: np.ndarray) -> np.ndarray:
     return np.cumsum(terms, axis=1)[:, -1]
 
 
-@dataclass
+class ColumnForestChoices(NamedTuple):
+    predictors: np.ndarray  # (p, q), as `ColumnGrower` takes them
+    n_passes: int
+
+
+@dataclass(frozen=True)
 class ColumnForestLearner(Learner):
     """Passes over all columns, for as long as their out-of-bag losses fall in the trial."""
 
-    practises = True
+    uses_copies = True
 
-    linear: LinearLearner
     n_trees: int
     max_iter: int
 
-    def rehearse(self, trial: Trial) -> None:
-        self.predictors = self.linear.related_columns(trial.state, MAX_PREDICTORS)
-        grower, before = ColumnGrower(trial.state, self.predictors), None
+    def tune(self, trial: Trial) -> ColumnForestChoices:
+        training = trial.training
+        predictors = related_columns(training, training.layout.predictors, MAX_PREDICTORS)
+        grower, before = ColumnGrower(training, predictors), None
         for number in range(self.max_iter):
-            _, after = grower.grow_pass(trial.state.to_model, few_trees(self.n_trees), number)
-            trial.by_pass.append(trial.at_hidden(trial.state.filled))
+            _, after = grower.grow_pass(training.to_model, few_trees(self.n_trees), number)
+            trial.findings.by_pass.append(trial.at_hidden(trial.state.filled))
             if before is not None:
                 fall = np.mean(2 * (before - after) / np.maximum(before + after, 1e-300))
                 if fall < _LEAST_GAIN:
                     break
-            self.n_passes = trial.n_iter = number + 1
+            n_passes = trial.findings.n_iter = number + 1
             before = after
+        return ColumnForestChoices(predictors, n_passes)
 
-    def fit(self, state: FillState) -> list[Stage]:
-        grower, stages = ColumnGrower(state, self.predictors), []
+    def fit(self, training: Training, choices: ColumnForestChoices) -> list[Stage]:
+        state, grower, stages = training.state, ColumnGrower(training, choices.predictors), []
         state.estimates[COLUMNWISE] = state.filled
-        for number in range(self.n_passes):
-            logger.info("Column forests: pass %d of %d", number + 1, self.n_passes)
-            if number < self.n_passes - 1:
+        for number in range(choices.n_passes):
+            logger.info("Column forests: pass %d of %d", number + 1, choices.n_passes)
+            if number < choices.n_passes - 1:
                 stages += grower.grow_pass(state.has_gaps, few_trees(self.n_trees), number)[0]
             else:
-                stages += grower.grow_pass(state.to_model, self.n_trees, number)[0]
+                stages += grower.grow_pass(training.to_model, self.n_trees, number)[0]
         return stages
 
 
-@dataclass
+@dataclass(frozen=True)
 class CategoryStartLearner(Learner):
     """Start categories from trees that never split on them.
 
     Proximities would lock the rough fix in: a gap set to the mode lands among rows that hold it.
     """
 
-    practises = True
+    uses_copies = True
 
-    linear: LinearLearner
     n_trees: int
 
-    def rehearse(self, trial: Trial) -> None:
-        self._grow(trial.state, few_trees(self.n_trees))
+    def tune(self, trial: Trial) -> None:
+        self._grow(trial.training, few_trees(self.n_trees))
 
-    def fit(self, state: FillState) -> list[Stage]:
-        return self._grow(state, self.n_trees // 2 or 1)
+    def fit(self, training: Training, choices: None) -> list[Stage]:
+        return self._grow(training, self.n_trees // 2 or 1)
 
-    def _grow(self, state: FillState, n_trees: int) -> list[Stage]:
-        categories = (state.layout.n_levels > 0) & ~state.layout.is_label
-        wanted = state.to_model & categories
-        if state.order is not None and not wanted.any():
+    def _grow(self, training: Training, n_trees: int) -> list[Stage]:
+        layout = training.layout
+        categories = (layout.n_levels > 0) & ~layout.is_label
+        wanted = training.to_model & categories
+        if training.state.order is not None and not wanted.any():
             # A blend follows, and may have weighed this source in the trial.
             wanted = categories & (np.cumsum(categories) == 1)
         if not wanted.any():
             return []
-        grower = ColumnGrower(state, self.linear.related_columns(state, MAX_PREDICTORS))
+        informing = layout.predictors & ~layout.is_label
+        grower = ColumnGrower(training, related_columns(training, informing, MAX_PREDICTORS))
         passes = (grower.grow_pass(wanted, n_trees, number) for number in range(CATEGORY_PASSES))
         return [stage for stages, _ in passes for stage in stages]

@@ -11,6 +11,7 @@ from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.stages.linear import one_thread
 from gpuimpute.imputation.state import FillState
+from gpuimpute.imputation.training import Training
 
 _MOST_ROWS, _MOST_CELLS = 2**14, 2**18
 _PRIOR_ROWS = (
@@ -32,9 +33,15 @@ class Examples(NamedTuple):
     folds: np.ndarray  # (m,): rows with the same number are held out together
 
 
-def rows_to_learn_from(state: FillState, seed: int) -> Array:
+def rows_to_learn_from(training: Training, state: FillState, seed: int) -> Array:
+    """Some rows of `state`, which holds the training rows or their masked copies."""
     most = min(_MOST_ROWS, max(1000, _MOST_CELLS // state.values.shape[1]))
-    return state.backend.to_device(np.sort(state.some_rows(most, np.random.default_rng(seed))))
+    rng, n_rows = np.random.default_rng(seed), len(state.values)
+    if state is training.state:
+        rows = training.some_rows(most, rng)
+    else:
+        rows = rng.choice(n_rows, min(most, n_rows), replace=False)
+    return state.backend.to_device(np.sort(rows))
 
 
 def examples(

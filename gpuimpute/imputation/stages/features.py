@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.state import FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.models.binning import Binning, fit_binning
 from gpuimpute.storage import checks
 
@@ -68,42 +69,42 @@ def explained_share(state: FillState, hint: Array) -> np.ndarray:
     return 1 - np.minimum(missed, spread) / np.maximum(spread, 1e-300)  # type: ignore[no-any-return]
 
 
-class Lessons:
-    """The rows that trees learn from: the fitted rows, and below them their practice copies.
+class TreeInputs:
+    """The rows that trees learn from: the fitted rows, and below them their masked copies.
 
     A fitted row teaches the columns that it has, and a copy those that were hidden in it.
     `unfilled` is (p,) bool; linked columns always are, or trees would lean on each other's fills.
     """
 
-    def __init__(self, state: FillState, unfilled: np.ndarray) -> None:
-        self.state, self.practice = state, state.practice
+    def __init__(self, training: Training, unfilled: np.ndarray) -> None:
+        state = training.state
+        self.state, self.copies = state, training.copies
         xp, n_levels = state.backend.xp, state.layout.n_levels
-        self.truth, self.examples = state.values, state.examples
-        self.start = state.filled if state.start is None else state.start
+        self.truth, self.examples = state.values, training.examples
+        self.start = state.start
         if state.layout.allowed is not None:  # a fill would pass on what a barred column says
             unfilled = np.ones_like(unfilled)
-        if (practice := self.practice) is not None:
-            unfilled = unfilled | state.links.linked
-            self.truth = xp.concatenate([self.truth, self.truth[practice.origins]])
-            self.examples = xp.concatenate([self.examples, practice.hidden])
-            self.start = xp.concatenate([self.start, practice.state.start])
+        if (copies := self.copies) is not None:
+            unfilled = unfilled | training.links.linked
+            self.truth = xp.concatenate([self.truth, self.truth[copies.origins]])
+            self.examples = xp.concatenate([self.examples, copies.hidden])
+            self.start = xp.concatenate([self.start, copies.state.start])
         self.n_examples = state.backend.to_host(self.examples.sum(axis=0))
         # A column with hardly a gap to learn from is better filled.
-        n_gaps = state.backend.to_host(state.gaps.sum(axis=0))
-        self.unfilled = tuple(np.flatnonzero(unfilled & (n_gaps > 0)).tolist())
+        self.unfilled = tuple(np.flatnonzero(unfilled & state.has_gaps).tolist())
         self.n_levels = np.concatenate([n_levels, np.zeros(len(n_levels) * len(state.hints), int)])
         apart = np.isin(np.arange(len(self.n_levels)), self.unfilled)
         features = _beside(state, [_cells(state, self.unfilled), *state.hints])
         self.binning = fit_binning(state.backend, features, self.n_levels, EVEN_BINS, apart)
 
     def bins(self) -> Array:
-        state, practice, xp = self.state, self.practice, self.state.backend.xp
+        state, copies, xp = self.state, self.copies, self.state.backend.xp
         bins = bin_features(state, self.binning, self.unfilled)
-        if practice is None:
+        if copies is None:
             return bins
-        cells = _cells(state, self.unfilled)[practice.origins]
-        cells = xp.where(practice.hidden, _cells(practice.state, self.unfilled), cells)
-        return xp.concatenate([bins, _bin(practice.state, self.binning, cells)])
+        cells = _cells(state, self.unfilled)[copies.origins]
+        cells = xp.where(copies.hidden, _cells(copies.state, self.unfilled), cells)
+        return xp.concatenate([bins, _bin(copies.state, self.binning, cells)])
 
     def columns(self, predictors: np.ndarray, offered: np.ndarray | None = None) -> np.ndarray:
         """Add each column's hints to its (p, q) `predictors`; the first only where `offered`."""

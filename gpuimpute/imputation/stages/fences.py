@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuimpute.imputation.scoring.resemblance import chances
-from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.state import FillState, Layout, Source
-from gpuimpute.seeds import FENCES, spawn_seeds
+from gpuimpute.imputation.training import Training
+from gpuimpute.seeds import FENCES
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
@@ -68,27 +68,28 @@ def _tame_ends(state: FillState) -> np.ndarray:
     return np.where(state.layout.n_levels == 0, ends, np.nan)
 
 
-def _explained(state: FillState, floors: np.ndarray, ceilings: np.ndarray) -> np.ndarray:
+def _explained(training: Training, floors: np.ndarray, ceilings: np.ndarray) -> np.ndarray:
     """(p,) bool: the other columns tell which rows lie beyond the limits, as a plan its price."""
-    rng = np.random.default_rng(spawn_seeds(state.seed, 1, FENCES))
-    sample, layout = state.sample(_SAMPLE_ROWS, rng), state.layout
+    rng = training.random(FENCES)
+    sample, layout = training.sample(_SAMPLE_ROWS, rng), training.layout
     far = ((sample < floors) | (sample > ceilings)).T
     columns, explained = np.flatnonzero(far.sum(axis=1) > _FEW), np.zeros(len(far), bool)
     if len(columns):
         # A code that fills a whole row must not vouch for itself.
         usable = np.tile(layout.predictors & ~far.any(axis=1), (len(columns), 1))
-        found = chances(state.backend, sample, layout.n_levels, far[columns], usable, rng)
+        found = chances(training.backend, sample, layout.n_levels, far[columns], usable, rng)
         missed = ((far[columns] - found) ** 2).mean(axis=1)
         explained[columns] = missed < (1 - _EXPLAINED) * far[columns].var(axis=1)
     return explained
 
 
 class FenceLearner(Learner):
-    def prepare(self, state: FillState) -> list[Stage]:
+    def prepare(self, training: Training) -> list[Stage]:
+        state = training.state
         with state.backend.stage("rough fix"):
             ends = _tame_ends(state)
         if not np.isnan(ends).all():
-            ends[..., _explained(state, *ends.mean(axis=1))] = np.nan
+            ends[..., _explained(training, *ends.mean(axis=1))] = np.nan
         layout = state.layout
         lows, highs = np.fmax(ends[0, 0], layout.lows), np.fmin(ends[1, 0], layout.highs)
         margins = _FAR * (highs - lows)
@@ -98,8 +99,5 @@ class FenceLearner(Learner):
         stage.run(state)
         return [stage]
 
-    def rehearse(self, trial: Trial) -> None:
-        pass
-
-    def fit(self, state: FillState) -> list[Stage]:
+    def fit(self, training: Training, choices: None) -> list[Stage]:
         return []

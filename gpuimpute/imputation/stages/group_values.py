@@ -11,6 +11,7 @@ from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.state import FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.models.keyed import Totals, modes, pick
 from gpuimpute.storage import checks
 from gpuimpute.table.keys import NO_GROUP, RowKeys
@@ -109,32 +110,26 @@ def constant_columns(state: FillState) -> np.ndarray:
 
 
 class GroupValuesLearner(Learner):
-    def prepare(self, state: FillState) -> list[Stage]:
-        self.columns = constant_columns(state)
-        return []
+    def tune(self, trial: Trial) -> np.ndarray:
+        """Return the columns that are constant within each group of the whole table."""
+        assert trial.training.whole is not None
+        columns = constant_columns(trial.training.whole.state)
+        self.fit(trial.training, columns)
+        trial.findings.methods.update(dict.fromkeys(columns.tolist(), "one value a group"))
+        return columns
 
-    def rehearse(self, trial: Trial) -> None:
-        state = trial.state
-        if len(self.columns) and trial.fills is not None and trial.methods is not None:
-            cells = tuple(map(state.backend.to_device, (trial.rows, trial.columns)))
-            state.filled = state.filled.copy()
-            state.filled[cells] = state.backend.to_device(trial.fills)
-            self.fit(state)
-            trial.fills = trial.at_hidden(state.filled)
-            for column in self.columns:
-                trial.methods[column] = "one value a group"
-
-    def fit(self, state: FillState) -> list[Stage]:
-        if not len(self.columns):
+    def fit(self, training: Training, choices: np.ndarray) -> list[Stage]:
+        state, columns = training.state, choices
+        if not len(columns):
             return []
         xp, order = state.backend.xp, _by_group(state)
-        values = _first_values(order, state.given[:, state.backend.to_device(self.columns)])[0]
+        values = _first_values(order, state.given[:, state.backend.to_device(columns)])[0]
         groups = xp.nonzero(order.hashes % 2 == 1)[0]
         stage = GroupValues(
-            tuple(self.columns.tolist()),
+            tuple(columns.tolist()),
             order.hashes[groups],
             xp.pad(order.times[order.firsts[groups + 1] - 1], (0, 1)),
-            xp.concatenate([values[groups], xp.full((1, len(self.columns)), np.nan)]),
+            xp.concatenate([values[groups], xp.full((1, len(columns)), np.nan)]),
         )
         stage.run(state)
         return [stage]

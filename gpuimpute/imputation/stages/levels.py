@@ -15,6 +15,7 @@ from gpuimpute.imputation.stages import corrections
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.stages.linear import LINEAR
 from gpuimpute.imputation.state import FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.models.keyed import Totals, spans
 from gpuimpute.seeds import LEVELS as LEVELS_STREAM
 from gpuimpute.seeds import spawn_seeds
@@ -87,7 +88,7 @@ class LevelMeans(Stage):
         state.improve_start(
             LEVELS, corrections.corrected(xp, state.start, terms, kinds, self.weights)
         )
-        state.hints.append(terms[0].copy())  # a view would keep all of `effects`
+        state.hints += [state.start, terms[0].copy()]  # a view would keep all of `effects`
 
 
 def _fit_category(
@@ -119,9 +120,10 @@ def _fit_category(
 
 
 class LevelsLearner(Learner):
-    practises = True
+    uses_copies = True
 
-    def fit(self, state: FillState) -> list[Stage]:
+    def fit(self, training: Training, choices: None) -> list[Stage]:
+        state = training.state
         backend, xp, categories = state.backend, state.backend.xp, large_categories(state.layout)
         if not categories:
             return []
@@ -129,8 +131,8 @@ class LevelsLearner(Learner):
         shares = backend.to_host(state.gaps.sum(axis=0)) / len(state.gaps)
         categories.sort(key=lambda column: shares[column] > _OFTEN_MISSING)
         with backend.stage("levels"):
-            seed, numbers = spawn_seeds(state.seed, 1, LEVELS_STREAM)[0], state.numbers
-            rows = corrections.rows_to_learn_from(state, seed)
+            seed, numbers = spawn_seeds(training.seed, 1, LEVELS_STREAM)[0], state.numbers
+            rows = corrections.rows_to_learn_from(training, state, seed)
             missed = xp.concatenate([numbers - state.centres, numbers - state.start], axis=1)
             tables, held_out = [], []
             for column in categories:
@@ -138,13 +140,13 @@ class LevelsLearner(Learner):
                 tables.append(table)
                 held_out.append(effects)
                 missed = missed - effects
-            partners = backend.to_device(state.links.partners)
+            partners = backend.to_device(training.links.partners)
             stage = LevelMeans(tuple(categories), tuple(tables), state.centres, None, partners)
 
             # Each state with its rows' origins, and the cells that it teaches.
             lessons, parts = [(state, xp.arange(len(numbers)), ~state.gaps)], []
-            if (practice := state.practice) is not None:
-                lessons.append((practice.state, practice.origins, practice.hidden))
+            if (copies := training.copies) is not None:
+                lessons.append((copies.state, copies.origins, copies.hidden))
             seen = []
             for one, origins, taught in lessons:
                 effects = xp.zeros((len(origins), missed.shape[1]))
@@ -155,7 +157,7 @@ class LevelsLearner(Learner):
                         xp.concatenate([taught, taught], axis=1), effects, stage.effects_in(one)
                     )
                 )
-                rows = corrections.rows_to_learn_from(one, seed)
+                rows = corrections.rows_to_learn_from(training, one, seed)
                 start = one.start[rows]
                 parts.append(
                     corrections.examples(

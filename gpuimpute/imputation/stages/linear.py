@@ -16,11 +16,11 @@ from gpuimpute.backend import Backend
 from gpuimpute.backend.cpu.backend import CpuBackend
 from gpuimpute.backend.types import MIXTURE_COLUMNS, Array, Mixture
 from gpuimpute.imputation.scoring.trial import Trial
-from gpuimpute.imputation.stages.base import Learner, Stage, move, run_with_practice
+from gpuimpute.imputation.stages.base import Learner, Stage, move, run_with_copies
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.models.mixture import fit_mixture
 from gpuimpute.seeds import LINEAR as LINEAR_STREAM
-from gpuimpute.seeds import spawn_seeds
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
@@ -85,6 +85,7 @@ class LinearMixture(Stage):
             state.numbers, expected = self.expect(backend, state.layout, state.values)
             state.centres = self.centres
             state.improve_start(LINEAR, expected)
+            state.hints.append(state.start)
             state.estimates[MEAN] = xp.where(numeric & state.gaps, self.centres, state.filled)
 
     def check(self, layout: Layout, sources: set[Source]) -> None:
@@ -101,7 +102,7 @@ class LinearMixture(Stage):
 
         expected = expect_by_groups(backend, self.groups, scores)
         for column in layout.restricted.tolist():
-            allowed = backend.to_device(layout.allowed[column])  # type: ignore[index]
+            allowed = backend.to_device(layout.predictors_of(column))
             known = xp.where(allowed, scores, np.nan)
             expected[:, column] = expect_by_groups(backend, self.groups, known)[:, column]
         numbers = xp.where(backend.to_device(layout.n_levels == 0), values, scores)
@@ -156,14 +157,14 @@ def _score_levels(codes: np.ndarray, n_levels: int, others: np.ndarray) -> np.nd
     return (scores - centre) / scale
 
 
-def _fit(state: FillState, informing: np.ndarray, twice: bool) -> LinearMixture:
+def _fit(training: Training, informing: np.ndarray, twice: bool) -> LinearMixture:
     """Fit a sample of the rows. Columns outside `informing` are expected at their mean."""
-    backend, n_levels = state.backend, state.layout.n_levels
+    backend, n_levels = training.backend, training.layout.n_levels
     host = CpuBackend(backend.n_jobs)
-    rng = np.random.default_rng(spawn_seeds(state.seed, 1, LINEAR_STREAM))
+    rng = training.random(LINEAR_STREAM)
     most = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(n_levels)))
     with backend.stage("fit mixture"), one_thread():
-        sample, is_category = state.sample(most, rng), n_levels > 0
+        sample, is_category = training.sample(most, rng), n_levels > 0
         # Until it has scores, a category counts as its mode against the rest.
         scores, centres, scales = _standardised(
             np.where(is_category, np.minimum(sample, 1), sample)
@@ -185,44 +186,38 @@ def _fit(state: FillState, informing: np.ndarray, twice: bool) -> LinearMixture:
         return move(stage, backend.to_device)
 
 
-@dataclass
+@dataclass(frozen=True)
 class LinearLearner(Learner):
     informing: np.ndarray  # (p,) bool
     # Average two mixtures, one with twice the components. The trial makes do with the first.
     twice: bool = False
 
-    def rehearse(self, trial: Trial) -> None:
-        self.stage = _fit(trial.state, self.informing, False)
-        run_with_practice(self.stage, trial.state)
+    def tune(self, trial: Trial) -> None:
+        run_with_copies(_fit(trial.training, self.informing, False), trial.training)
 
-    def fit(self, state: FillState) -> list[Stage]:
-        self.stage = _fit(state, self.informing, self.twice)
-        return run_with_practice(self.stage, state)
+    def fit(self, training: Training, choices: None) -> list[Stage]:
+        return run_with_copies(_fit(training, self.informing, self.twice), training)
 
-    def related_columns(self, state: FillState, most: int) -> np.ndarray:
-        """Return (p, q) other columns for each column to split on, padded with -1.
 
-        Past `most`, the most correlated are kept, so a tree costs the same however wide the table.
-        """
-        candidates, n_columns = np.flatnonzero(self.informing), len(self.informing)
-        backend, layout = state.backend, state.layout
-        allowed = layout.allowed
-        chosen = np.tile(candidates, (n_columns, 1)) if len(candidates) <= most + 1 else None
-        if chosen is None:
-            scores = self.stage.standardise(backend, layout.n_levels, state.values)
-            n_rows = max(1000, _SAMPLE_CELLS // n_columns)
-            points = np.nan_to_num(state.sample(n_rows, np.random.default_rng(0), scores))
-            others, parts = points[:, candidates], []
-            with one_thread():
-                for first in range(0, n_columns, 256):
-                    strength = np.abs(points[:, first : first + 256].T @ others)
-                    if allowed is not None:
-                        strength[~allowed[first : first + 256, candidates]] = -1
-                    parts.append(
-                        candidates[np.argpartition(-strength, most, axis=1)[:, : most + 1]]
-                    )
-            chosen = np.concatenate(parts)
-        barred = chosen == np.arange(n_columns)[:, None]
-        if allowed is not None:
-            barred |= ~np.take_along_axis(allowed, chosen, axis=1)
-        return -np.sort(-np.where(barred, -1, chosen), axis=1)[:, :most]
+def related_columns(training: Training, informing: np.ndarray, most: int) -> np.ndarray:
+    """Return (p, q) columns among `informing` for each column to split on, padded with -1.
+
+    Past `most`, the most correlated are kept, so a tree costs the same however wide the table.
+    """
+    layout, candidates = training.layout, np.flatnonzero(informing)
+    targets = np.arange(layout.n_columns)[:, None]
+    if len(candidates) <= most + 1:
+        chosen = np.tile(candidates, (layout.n_columns, 1))
+    else:
+        n_rows = max(1000, _SAMPLE_CELLS // layout.n_columns)
+        sample = training.sample(n_rows, np.random.default_rng(0), training.state.numbers)
+        points = np.nan_to_num(_standardised(sample)[0])
+        others, parts = points[:, candidates], []
+        with one_thread():
+            for first in range(0, layout.n_columns, 256):
+                strength = np.abs(points[:, first : first + 256].T @ others)
+                strength[~layout.may_inform(targets[first : first + 256], candidates)] = -1
+                parts.append(candidates[np.argpartition(-strength, most, axis=1)[:, :most]])
+        chosen = np.concatenate(parts)
+    chosen = np.where(layout.may_inform(targets, chosen), chosen, -1)
+    return -np.sort(-chosen, axis=1)[:, :most]

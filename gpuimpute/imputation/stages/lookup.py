@@ -10,6 +10,7 @@ from gpuimpute.backend.types import Array
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.stages.levels import large_categories, level_codes
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.models.keyed import modes
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
@@ -58,7 +59,8 @@ class Lookup(Stage):
 
 
 class LookupLearner(Learner):
-    def fit(self, state: FillState) -> list[Stage]:
+    def fit(self, training: Training, choices: None) -> list[Stage]:
+        state = training.state
         backend, xp, layout = state.backend, state.backend.xp, state.layout
         categories, targets = large_categories(layout), np.flatnonzero(layout.n_levels)
         if not categories or len(targets) < 2:

@@ -33,6 +33,7 @@ from gpuimpute.imputation.stages.linear import (
     related_groups,
 )
 from gpuimpute.imputation.state import FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.models.mixture import fit_mixture
 from gpuimpute.seeds import NEIGHBOURS as NEIGHBOURS_STREAM
 from gpuimpute.seeds import spawn_seeds
@@ -145,9 +146,8 @@ class Neighbours(Stage):
         state.estimates.update(dict.fromkeys(line, state.clip(fills)))
         if line:  # a series that has left the fitted range is followed by the line alone
             outside = state.gaps & (xp.abs(fills - state.estimates[LINE]) > 1e-9)
-            state.beyond = xp.where(outside, fills, np.nan)
-        state.hints[-1] = xp.where(self.useful, state.start, 0.0)
-        state.hints += hints
+            state.overrides.append(xp.where(outside, fills, np.nan))
+        state.hints += [xp.where(self.useful, state.start, 0.0), *hints]
 
 
 class _Lent:
@@ -194,10 +194,11 @@ def _fit_season(readings: Readings) -> Season:
 
 
 def _fit_moves(
-    state: FillState, readings: Readings, rng: np.random.Generator
+    training: Training, readings: Readings, rng: np.random.Generator
 ) -> tuple[Array, tuple[ColumnGroup, ...]]:
+    state = training.state
     backend, host = state.backend, CpuBackend(state.backend.n_jobs)
-    rows = backend.to_device(state.some_rows(_MOVE_ROWS, rng))
+    rows = backend.to_device(training.some_rows(_MOVE_ROWS, rng))
     sample = backend.to_host(readings.departures(rows, state.numbers[rows] - state.centres))
     counts = np.maximum((~np.isnan(sample)).sum(axis=0), 1)
     scales = np.maximum(np.sqrt(np.nansum(sample**2, axis=0) / counts), 1e-6)
@@ -213,30 +214,31 @@ def _fit_moves(
 
 
 class NeighboursLearner(Learner):
-    practises = True
+    uses_copies = True
 
-    def fit(self, state: FillState) -> list[Stage]:
+    def fit(self, training: Training, choices: None) -> list[Stage]:
+        state = training.state
         backend, xp, order, numbers = state.backend, state.backend.xp, state.order, state.numbers
         assert order is not None
         with backend.stage("neighbours"):
-            seed = spawn_seeds(state.seed, 1, NEIGHBOURS_STREAM)[0]
-            rng, partners = np.random.default_rng(seed), backend.to_device(state.links.partners)
+            seed = spawn_seeds(training.seed, 1, NEIGHBOURS_STREAM)[0]
+            rng, partners = np.random.default_rng(seed), backend.to_device(training.links.partners)
             matrices = state.values, numbers - state.centres, numbers - state.start
             readings = Readings(order, state.layout.n_levels, *matrices)
             in_time: tuple[Array, ...] = ()
             if order.timed:
                 spreads = readings.standardise()
-                in_time = (_fit_season(readings), spreads, *_fit_moves(state, readings, rng))
+                in_time = (_fit_season(readings), spreads, *_fit_moves(training, readings, rng))
                 readings.compare_groups(in_time[0])
             stage = Neighbours(readings.summary(), state.centres, None, partners, None, *in_time)
 
             # Each state with its rows' origins, and the cells that it teaches.
-            lessons = [(state, xp.arange(len(numbers)), state.examples)]
-            if (practice := state.practice) is not None:
-                lessons.append((practice.state, practice.origins, practice.hidden))
+            lessons = [(state, xp.arange(len(numbers)), training.examples)]
+            if (copies := training.copies) is not None:
+                lessons.append((copies.state, copies.origins, copies.hidden))
             lent, parts = _Lent(state, readings, rng), []
             for one, origins, taught in lessons:
-                rows = corrections.rows_to_learn_from(one, seed)
+                rows = corrections.rows_to_learn_from(training, one, seed)
                 found = stage.evidence(one, rows, readings, origins, lent)
                 missed = xp.where(taught[rows], numbers[origins[rows]] - one.start[rows], np.nan)
                 # Neighbours are alike, so they must share a fold.

@@ -13,6 +13,7 @@ from gpuimpute.imputation.stages.base import Learner, Stage, few_trees
 from gpuimpute.imputation.stages.column_forests import CATEGORY_PASSES, ColumnGrower
 from gpuimpute.imputation.stages.features import EVEN_BINS
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.models.binning import Binning, fit_binning
 from gpuimpute.models.cuml import grow_cuml
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch
@@ -103,8 +104,9 @@ class ProximityGrower:
     """Grows passes on one table. With a `label` column the forests predict it; without one they
     tell the real rows from synthetic ones."""
 
-    def __init__(self, state: FillState, settings: ProximitySettings, label: int | None) -> None:
-        self.state, self.settings, self.label, self.seed = state, settings, label, state.seed
+    def __init__(self, training: Training, settings: ProximitySettings, label: int | None) -> None:
+        state = training.state
+        self.state, self.settings, self.label, self.seed = state, settings, label, training.seed
         layout = state.layout
         self.columns = np.flatnonzero(layout.predictors & (np.arange(len(layout.lows)) != label))
         binning = fit_binning(state.backend, state.values, layout.n_levels, EVEN_BINS)
@@ -193,26 +195,25 @@ class ProximityGrower:
         return self.empty.binning(backend, points)
 
 
-@dataclass
+@dataclass(frozen=True)
 class OnePassLearner(Learner):
     """One pass without a label, as a source for a blend."""
 
     settings: ProximitySettings
     n_trees: int
 
-    def rehearse(self, trial: Trial) -> None:
-        self.trial = trial
-        ProximityGrower(trial.state, self.settings, None).grow_pass(self.n_trees // 2 or 1, 0)
+    def tune(self, trial: Trial) -> None:
+        ProximityGrower(trial.training, self.settings, None).grow_pass(self.n_trees // 2 or 1, 0)
 
-    def fit(self, state: FillState) -> list[Stage]:
-        if self.trial.unused[DONORS].all():
+    def fit(self, training: Training, choices: None) -> list[Stage]:
+        if not training.blended[DONORS].any():
             return []
         logger.info("Proximity forest")
-        grower = ProximityGrower(state, self.settings, None)
+        grower = ProximityGrower(training, self.settings, None)
         return [grower.stage([grower.grow_pass(self.n_trees, 0)])]
 
 
-@dataclass
+@dataclass(frozen=True)
 class PassesLearner(Learner):
     """Passes one after another. A label's own gaps are filled by a forest, not by proximity."""
 
@@ -222,46 +223,48 @@ class PassesLearner(Learner):
     early_stopping: bool = False  # the trial chooses the passes, and early ones have few trees
     label_trees: int = _LABEL_TREES
 
-    def rehearse(self, trial: Trial) -> None:
-        state = trial.state
-        grower = ProximityGrower(state, self.settings, state.layout.label)
+    def tune(self, trial: Trial) -> int:
+        """Return the number of passes to make."""
+        state, training, findings = trial.state, trial.training, trial.findings
+        grower, by_pass = ProximityGrower(training, self.settings, state.layout.label), []
         for number in range(self.n_passes):
-            _predict_labels(state, few_trees(self.label_trees), number)
+            _predict_labels(training, few_trees(self.label_trees), number)
             grower.grow_pass(few_trees(self.n_trees), number)
-            trial.by_pass.append(trial.at_hidden(state.filled))
+            by_pass.append(trial.at_hidden(state.filled))
         # The best pass without each fold of hidden cells in turn, then with all of them.
-        losses = map(trial.relative_losses, trial.by_pass)
+        losses = map(trial.relative_losses, by_pass)
         by_fold = np.array([np.bincount(trial.folds, loss, N_FOLDS + 1) for loss in losses])
         best = (by_fold.sum(axis=1, keepdims=True) - by_fold).argmin(axis=0)
         if not self.early_stopping:
             best[:] = self.n_passes - 1
-        trial.fills = np.array(trial.by_pass)[best[trial.folds], np.arange(len(trial.folds))]
-        trial.methods = [
-            "forest" if is_label else "proximity" for is_label in state.layout.is_label
-        ]
-        self.n_passes = trial.n_iter = int(best[-1]) + 1
+        trial.set_fills(np.array(by_pass)[best[trial.folds], np.arange(len(trial.folds))])
+        for column, is_label in enumerate(state.layout.is_label):
+            findings.methods[column] = "forest" if is_label else "proximity"
+        findings.by_pass, findings.n_iter = by_pass, int(best[-1]) + 1
+        return findings.n_iter
 
-    def fit(self, state: FillState) -> list[Stage]:
-        grower, passes = ProximityGrower(state, self.settings, state.layout.label), []
-        for number in range(self.n_passes):
+    def fit(self, training: Training, choices: int) -> list[Stage]:
+        state, n_passes = training.state, choices
+        grower, passes = ProximityGrower(training, self.settings, state.layout.label), []
+        for number in range(n_passes):
             if (state.has_gaps & state.layout.is_label).any():
-                _predict_labels(state, self.label_trees, number)
-            logger.info("Proximity forest: pass %d of %d", number + 1, self.n_passes)
-            early = self.early_stopping and number < self.n_passes - 1
+                _predict_labels(training, self.label_trees, number)
+            logger.info("Proximity forest: pass %d of %d", number + 1, n_passes)
+            early = self.early_stopping and number < n_passes - 1
             passes.append(
                 grower.grow_pass(few_trees(self.n_trees) if early else self.n_trees, number)
             )
-            if not state.for_new_rows:
+            if not training.for_new_rows:
                 passes.clear()
-        return [grower.stage(passes), *_predict_labels(state, self.label_trees, self.n_passes)]
+        return [grower.stage(passes), *_predict_labels(training, self.label_trees, n_passes)]
 
 
-def _predict_labels(state: FillState, n_trees: int, number: int) -> list[Stage]:
+def _predict_labels(training: Training, n_trees: int, number: int) -> list[Stage]:
     """Fill the label's gaps, if there is a label, from a forest grown on the labelled rows."""
-    layout = state.layout
-    if not (state.to_model & layout.is_label).any():
+    layout = training.layout
+    if not (training.to_model & layout.is_label).any():
         return []
     columns = np.append(np.flatnonzero(layout.predictors & ~layout.is_label), -1)
     predictors = np.broadcast_to(columns, (len(layout.is_label), len(columns)))
-    grower = ColumnGrower(state, predictors, splitter="best")
+    grower = ColumnGrower(training, predictors, splitter="best")
     return grower.grow_pass(layout.is_label, n_trees, CATEGORY_PASSES + number)[0]

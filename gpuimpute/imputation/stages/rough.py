@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gpuimpute.backend.types import Array
-from gpuimpute.imputation.stages.base import Learner, Stage, run_with_practice
+from gpuimpute.imputation.stages.base import Learner, Stage, run_with_copies
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
+from gpuimpute.imputation.training import Training
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
@@ -28,11 +29,11 @@ class RoughFix(Stage):
 
 
 class RoughLearner(Learner):
-    def fit(self, state: FillState) -> list[Stage]:
-        backend, xp = state.backend, state.backend.xp
+    def fit(self, training: Training, choices: None = None) -> list[Stage]:
+        state, backend, xp = training.state, training.backend, training.backend.xp
         with backend.stage("rough fix"):
-            medians = backend.medians(state.values, state.examples)
+            medians = backend.medians(state.values, training.examples)
             # Levels are coded by falling frequency, so the mode is 0.
             has_median = backend.to_device(state.layout.n_levels == 0) & ~xp.isnan(medians)
             stage = RoughFix(state.clip(xp.where(has_median, medians, 0.0)))
-            return run_with_practice(stage, state)
+            return run_with_copies(stage, training)

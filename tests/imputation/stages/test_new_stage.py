@@ -37,7 +37,8 @@ def is_odd(state):
 
 
 class ParityLearner(Learner):
-    def fit(self, state):
+    def fit(self, training, choices):
+        state = training.state
         stage = Parity(np.array([np.nanmean(state.values[is_odd(state) == k], 0) for k in (0, 1)]))
         stage.run(state)
         return [stage]
@@ -45,9 +46,8 @@ class ParityLearner(Learner):
 
 @stored("test parity imputer", version=2)
 class ParityImputer(gi.ColumnwiseImputer):
-    def learners(self, state):
-        *sources, blend = super().learners(state)
-        return [*sources, ParityLearner(), blend]
+    def further_sources(self, training):
+        return [ParityLearner()]
 
 
 def test_a_new_stage_needs_no_other_change(tmp_path):
