@@ -1,5 +1,11 @@
-"""Rubin's rules: one estimate, with its uncertainty, from the analyses of m completed tables."""
+"""Rubin's rules: one estimate, with its uncertainty, from the analyses of m completed tables.
 
+The estimate is the mean of the m estimates. Its variance is T = U + (1 + 1/m) B, where U is the
+mean of their variances and B is the variance between them. The share of T that is due to the gaps
+is lambda = (1 + 1/m) B / T. The degrees of freedom are Barnard and Rubin's.
+"""
+
+import math
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -11,10 +17,19 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
+from gpuimpute.display import html_summary
 from gpuimpute.errors import InputError
 from gpuimpute.parameters import checking_options
+from gpuimpute.progress import warn_caller
 from gpuimpute.tags import stored
-from gpuimpute.uncertainty.fitted import read_models
+from gpuimpute.uncertainty.coefficients import read_models
+
+# Another set of m tables would move a standard error by about lambda / sqrt(2 (m - 1)) of itself.
+# `pool` warns above the first of these shares, and advises the m that would reach the second.
+_UNSTABLE_STDERR, _STABLE_STDERR = 0.1, 0.05
+# D1 on k terms has k (m - 1) degrees of freedom between the tables. Up to this many, its
+# denominator's degrees of freedom rest on a rough formula, and the test loses much of its power.
+_FEW_BETWEEN_DF = 4
 
 
 class JointTest(NamedTuple):
@@ -38,11 +53,12 @@ class Pooled:
     df : Barnard-Rubin degrees of freedom.
     fmi : the fraction of missing information.
     interval : (low, high), from Student's t with `df` degrees of freedom.
+    mc_error : the Monte Carlo error of `estimate`, which more tables would shrink.
     p_value : two-sided, against a true value of 0.
     confidence : the level of `interval`.
     names : the quantities' labels, when they came from models or pandas Series.
     estimates : ndarray of shape (m, k), each table's own.
-    within : ndarray of shape (k, k), their mean covariance; None if only variances were given.
+    within : ndarray of shape (k, k), their mean covariance; None if only variances are known.
     df_complete : the degrees of freedom with no gaps; None for a large sample.
     """
 
@@ -64,7 +80,15 @@ class Pooled:
         found = np.where(np.greater(self.df, 0), 2 * stats.t.sf(ratio, self.df), 1.0)
         return found if found.ndim else float(found)
 
-    def to_frame(self, *, exponentiate: bool = False) -> pd.DataFrame:
+    @property
+    def mc_error(self) -> Any:
+        """The standard deviation of `estimate` over repeated imputations: sqrt(B / m)."""
+        if self.estimates is None:  # The first release did not keep them.
+            return self.stderr * np.nan
+        errors = self.estimates.std(axis=0, ddof=1) / np.sqrt(len(self.estimates))
+        return errors if np.ndim(self.estimate) else float(errors[0])
+
+    def to_frame(self, *, exponentiate: bool = False, mc_error: bool = False) -> pd.DataFrame:
         """Return a table with a row for each quantity.
 
         Parameters
@@ -72,6 +96,8 @@ class Pooled:
         exponentiate : bool, default False
             Give `estimate`, `low` and `high` as odds, hazard or rate ratios. `stderr` stays that
             of the logarithm.
+        mc_error : bool, default False
+            Add the Monte Carlo error, on the scale of `stderr`.
         """
         with np.errstate(over="ignore"):
             estimate, low, high = (
@@ -80,6 +106,8 @@ class Pooled:
             )
         columns = {"estimate": estimate, "stderr": self.stderr, "low": low, "high": high}
         columns |= {"df": self.df, "fmi": self.fmi, "p_value": self.p_value}
+        if mc_error:
+            columns["mc_error"] = self.mc_error
         return pd.DataFrame(
             {name: np.atleast_1d(values) for name, values in columns.items()},
             index=None if self.names is None else pd.Index(list(self.names)),
@@ -104,7 +132,8 @@ class Pooled:
         if self.within is None or self.estimates is None:
             raise InputError(
                 "a joint test needs covariances; pool fitted models, or pass a covariance matrix "
-                "from each table as variances"
+                "from each table as variances. lifelines keeps none for robust or clustered "
+                "errors, but statsmodels' phreg does"
             )
         names = self.names or tuple(range(len(self.within)))
         chosen = _find_terms(terms, names)
@@ -113,6 +142,11 @@ class Pooled:
         scale = np.sqrt(np.diag(within))
         if not scale.all() or np.linalg.matrix_rank(within / np.outer(scale, scale)) < k:
             raise InputError(f"the terms {terms!r} are collinear; leave one out of the model")
+        if k * (m - 1) <= _FEW_BETWEEN_DF:
+            warn_caller(
+                f"{m} tables are too few for a reliable test of {k} term{'s' * (k > 1)}. Draw at "
+                f"least {_FEW_BETWEEN_DF // k + 2}, and better 20 or more"
+            )
         mean, between = estimates.mean(axis=0), np.atleast_2d(np.cov(estimates.T))
         increase = (1 + 1 / m) * np.trace(np.linalg.solve(within, between)) / k
         statistic = float(mean @ np.linalg.solve(within, mean) / (k * (1 + increase)))
@@ -121,8 +155,14 @@ class Pooled:
         return JointTest(statistic, float(tail), (k, df), tuple(names[at] for at in chosen))
 
     def __repr__(self) -> str:
-        table = self.to_frame().to_string(float_format="{:.4g}".format)
-        return f"Pooled by Rubin's rules, with {100 * self.confidence:g}% intervals\n{table}"
+        table = self.to_frame(mc_error=True).to_string(float_format="{:.4g}".format)
+        return f"{self._title()}\n{table}"
+
+    def _repr_html_(self) -> str:
+        return html_summary(self._title(), self.to_frame(mc_error=True))
+
+    def _title(self) -> str:
+        return f"Pooled by Rubin's rules, with {100 * self.confidence:g}% intervals"
 
 
 @checking_options
@@ -153,6 +193,11 @@ def pool(
     Pooled
         With `to_frame()` for a table of the terms, and `test(terms)` for a joint test.
 
+    Warns
+    -----
+    GpuImputeWarning
+        If so much information is missing that m tables leave the standard errors unstable.
+
     Examples
     --------
     >>> import gpuimpute as gi
@@ -165,7 +210,9 @@ def pool(
         if not isinstance(estimates, Iterable):
             raise InputError("pass a list with the same model fitted to each completed table")
         models = read_models(list(estimates))
-        estimates, variances = [one.estimates for one in models], [one.covariance for one in models]
+        has_covariances = all(one.covariance is not None for one in models)
+        estimates = [one.estimates for one in models]
+        variances = [one.covariance if has_covariances else one.variances for one in models]
         if df_complete is None and models:
             df_complete = models[0].df  # as mice does; the tables' numbers of events can differ
     names = _labels(estimates)
@@ -190,6 +237,8 @@ def pool(
     # No variance within the tables leaves no degrees of freedom, and so no bound.
     margin = np.where(df > 0, stats.t.ppf((1 + confidence) / 2, df), np.inf) * stderr
 
+    _warn_of_few_tables(m, np.atleast_1d(share), np.atleast_1d(fmi), names)
+
     plain: Any = float if values.ndim == 1 else np.asarray
     return Pooled(
         estimate=plain(estimate),
@@ -205,7 +254,24 @@ def pool(
     )
 
 
+def _warn_of_few_tables(
+    m: int, shares: np.ndarray, fmi: np.ndarray, names: tuple[Any, ...] | None
+) -> None:
+    """`shares` holds each quantity's lambda."""
+    if shares.max(initial=0) / math.sqrt(2 * (m - 1)) <= _UNSTABLE_STDERR:
+        return
+    worst = int(shares.argmax())
+    enough = 1 + math.ceil((shares[worst] / _STABLE_STDERR) ** 2 / 2)
+    about = "" if names is None else f" about {names[worst]!r}"
+    warn_caller(
+        f"{m} tables are too few when {fmi[worst]:.0%} of the information{about} is missing (fmi): "
+        f"other draws would change its standard error by more than {_UNSTABLE_STDERR:.0%}. Draw "
+        f"about m={enough}"
+    )
+
+
 def _adjusted(df_complete: float) -> float:
+    """Barnard and Rubin's degrees of freedom for a table in which nothing is missing."""
     return (df_complete + 1) / (df_complete + 3) * df_complete
 
 
@@ -215,6 +281,7 @@ def _joint_df(k: int, m: int, increase: np.float64, df_complete: float | None) -
     limit = np.inf if df_complete is None else _adjusted(df_complete)
     with np.errstate(divide="ignore"):
         if df_complete is not None and t >= 4 and increase > 0:
+            # The letters are those of Reiter's equations 1 and 2.
             a = increase * t / (t - 2)
             c1, c2 = limit - 2 * (1 + a), limit - 4 * (1 + a)
             if c2 > 0:
@@ -229,9 +296,11 @@ def _joint_df(k: int, m: int, increase: np.float64, df_complete: float | None) -
 
 
 def _find_terms(terms: Any, names: tuple[Hashable, ...]) -> list[int]:
+    """Return the positions in `names` of the `terms`, or of their levels if they are factors."""
     single = isinstance(terms, str) or not isinstance(terms, Iterable)
+    single = single or (isinstance(terms, tuple) and terms in names)
     chosen: list[int] = []
-    for term in [terms] if single or (isinstance(terms, tuple) and terms in names) else terms:
+    for term in [terms] if single else terms:
         found = [at for at, name in enumerate(names) if name == term]
         found = found or [at for at, name in enumerate(names) if _is_level(name, term)]
         if not found:
@@ -276,6 +345,7 @@ def _as_numbers(given: Any, names: tuple[Any, ...] | None, parameter: str) -> np
 
 
 def _in_order(item: Any, names: tuple[Any, ...], parameter: str) -> Any:
+    """Put one table's Series, or covariance frame, in the order of the first table's labels."""
     if not isinstance(item, pd.Series | pd.DataFrame) or tuple(item.index) == names:
         return item
     if len(item) != len(names) or set(item.index) != set(names):

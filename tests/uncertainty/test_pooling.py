@@ -1,5 +1,7 @@
 """Rubin's rules and D1 against values recorded from R's mice 3.19.0."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,8 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 import gpuimpute as gi
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* tables are too few")
 
 ESTIMATES = [1.02, 0.87, 1.31, 0.95, 1.12]
 VARIANCES = [0.041, 0.038, 0.052, 0.044, 0.040]
@@ -156,6 +160,8 @@ def test_a_joint_test_exists_however_few_the_tables_or_rows(m, df_complete, spre
         lambda t: sm.OLS(t["y"].to_numpy(), t[["x", "d"]].to_numpy()).fit(),
         lambda t: smf.ols("y ~ x", t).fit(cov_type="cluster", cov_kwds={"groups": t.index // 6}),
         lambda t: smf.glm("d ~ x", t, family=sm.families.Poisson()).fit(),
+        lambda t: smf.rlm("y ~ x", t).fit(),
+        lambda t: smf.phreg("time ~ x", t, status=t["d"] * 0 + 1).fit(groups=t.index // 6),
         lambda t: smf.gee("y ~ x", t.index // 6, t).fit(),
         lambda t: smf.mnlogit("s ~ x + y", t.assign(s=t["stage"].astype(int))).fit(disp=0),
         lambda t: smf.mixedlm("w ~ x", t.assign(w=t.y + t.index // 20), groups=t.index // 20).fit(),
@@ -169,6 +175,59 @@ def test_copies_of_one_fit_pool_to_its_own_table(fit):
     np.testing.assert_allclose(pooled.estimate, np.ravel(one.params, "F")[:k])
     np.testing.assert_allclose(pooled.stderr, np.ravel(one.bse, "F")[:k])
     assert pooled.df_complete == (19 if getattr(one, "cov_type", "") == "cluster" else one.df_resid)
+
+
+def test_a_model_of_several_equations_keeps_each_estimate_with_its_error():
+    fits = [sm.tsa.VAR(TABLES[0][["x", "y"]]).fit(1) for _ in range(2)]
+    pooled = gi.pool(fits)
+    for name, estimate, stderr in zip(pooled.names, pooled.estimate, pooled.stderr, strict=True):
+        assert (estimate, stderr) == pytest.approx(
+            (fits[0].params.loc[name], fits[0].bse.loc[name])
+        )
+
+
+@pytest.mark.parametrize(
+    ("fitter", "options"),
+    [
+        ("CoxPHFitter", {"cluster_col": "unit"}),
+        ("CoxPHFitter", {"robust": True}),
+        ("WeibullAFTFitter", {"robust": True}),
+        ("LogNormalAFTFitter", {}),
+    ],
+)
+def test_lifelines_fits_pool_to_their_own_summaries(fitter, options):
+    table = TABLES[0][["x", "time", "d"]][:60].assign(unit=np.arange(60) // 4)
+    fitter = getattr(pytest.importorskip("lifelines"), fitter)
+    fits = [fitter().fit(table, "time", "d", **options) for _ in range(2)]
+    pooled = gi.pool(fits)
+    own = fits[0].summary[["coef", "se(coef)"]]
+    np.testing.assert_allclose(pooled.to_frame()[["estimate", "stderr"]], own)
+    if options:  # The plain covariance must not stand in for the robust one.
+        with pytest.raises(gi.InputError, match="robust or clustered"):
+            pooled.test("x")
+
+
+def test_the_monte_carlo_error_is_the_spread_over_repeated_imputations():
+    repeats = [gi.pool(one, [1.0] * 10) for one in np.random.default_rng(0).normal(size=(300, 10))]
+    stated = np.sqrt(np.mean([one.mc_error**2 for one in repeats]))
+    assert stated == pytest.approx(np.std([one.estimate for one in repeats]), rel=0.1)
+
+
+def test_too_few_tables_are_warned_of_and_enough_are_not():
+    estimates, within = np.random.default_rng(0).normal(size=(200, 2)), np.eye(2)
+    with pytest.warns(gi.GpuImputeWarning, match=r"3 tables are too few when .*fmi.* m=\d+"):
+        pooled = gi.pool(5 * estimates[:3], [within] * 3)
+    with pytest.warns(gi.GpuImputeWarning, match="too few for a reliable test of 2 terms"):
+        pooled.test([0, 1])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        gi.pool(estimates, [within] * 200).test([0, 1])
+        gi.pool(0.01 * estimates[:3], [within] * 3)
+
+
+def test_a_notebook_shows_labels_as_text():
+    page = gi.pool([pd.Series({"<b>": 1.0})] * 2, [[1.0]] * 2)._repr_html_()
+    assert "&lt;b&gt;" in page and "mc_error" in page
 
 
 def test_ratios_are_the_exponentials_and_interactions_are_no_levels():
