@@ -18,6 +18,7 @@ from typing import Any
 # A name is "module" or "module:Class", below `gpuimpute`. A module that moved takes its classes
 # with it.
 OLD_NAMES = {
+    "imputation.base:Imputer": "imputation.transformer:Imputer",
     "imputation.blend": "imputation.stages.blend",
     "imputation.column_forests": "imputation.stages.column_forests",
     "imputation.compare": "imputation.scoring.compare",

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpuimpute.imputation.base import Imputer
-from gpuimpute.imputation.imputers import (
-    make_imputer,
-)
+from gpuimpute.imputation.base import Engine
+from gpuimpute.imputation.engines import ENGINES, make_engine
 from gpuimpute.imputation.saving import load_imputer
 from gpuimpute.jobs import impute_dask
 from gpuimpute.parameters import checking_options
 from gpuimpute.table import Columns, TableLike
 from gpuimpute.table.containers import is_dask
+
+if TYPE_CHECKING:
+    from gpuimpute.imputation.transformer import Imputer
 
 
 def impute(
@@ -43,9 +44,9 @@ def impute(
     """
     if is_dask(X):
         return impute_dask(X, target=target, method=method, **options)
-    imputer = make_imputer(method, target=target, **options)
-    imputer._states_errors = False
-    return imputer.fit_fill(X, keep_model=False).table
+    engine = make_engine(method, target=target, **options)
+    engine._states_errors = False
+    return engine.fit_fill(X, keep_model=False).table
 
 
 @checking_options
@@ -77,3 +78,8 @@ def load(
     [[2.5]]
     """
     return load_imputer(path).set_params(device=device, n_jobs=n_jobs, memory=memory)
+
+
+def load_engine(path: str | os.PathLike[str], **computing: Any) -> Engine:
+    """`load` for the command, which can do without scikit-learn."""
+    return load_imputer(path, ENGINES).set_params(**computing)

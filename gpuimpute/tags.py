@@ -49,7 +49,10 @@ def tag_of(item: object) -> Tag:
 
 
 def class_of(name: str) -> type:
-    if name not in _CLASSES:  # A class registers when its module loads.
+    """The class of a tag. A class registers when its module loads, so this may import modules."""
+    if name not in _CLASSES:  # The engines bring every stage, and spare a worker scikit-learn.
+        import_module("gpuimpute.imputation.engines")
+    if name not in _CLASSES:
         package = import_module("gpuimpute")
         for public in package.__all__:
             getattr(package, public)

@@ -1,6 +1,6 @@
 """``gpuimpute apply``: fill new rows with a stored model."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument
 
@@ -20,7 +20,7 @@ def apply(
     batch: Batch,
 ) -> None:
     """Fill new rows with a stored model."""
-    from gpuimpute.api import load
+    from gpuimpute.api import load_engine
     from gpuimpute.cli.run import Run
     from gpuimpute.cli.summary import summarise
     from gpuimpute.io import access
@@ -31,9 +31,9 @@ def apply(
     run = Run(input, outputs, machine, display, batch)
     run.check_paths(reads={"MODEL": model})
     with run.start():
-        imputer = load(model).set_params(**run.computing())
+        imputer = load_engine(model, **run.computing())
         schema = imputer.schema_
-        roles = {"rules": imputer.description_.rules.written(schema)}
+        roles: dict[str, Any] = {"rules": imputer.description_.rules.written(schema)}
         roles["ignore"] = [
             str(c.name) for c in schema.skipped if imputer.ignore and c.reason == "excluded"
         ]

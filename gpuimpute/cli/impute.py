@@ -26,7 +26,7 @@ MaxFitRows = Annotated[
 
 @dataclass(frozen=True)
 class Fitting:
-    """Passed by name to `make_imputer`, and not to `multiple_impute`."""
+    """Passed by name to `make_engine`, and not to `multiple_impute`."""
 
     method: Annotated[str, Setting("M", "auto, proximity, columnwise or rough.")] = "auto"
     forest: Forest = "auto"
@@ -55,7 +55,7 @@ def impute(
     """Fill the gaps in a table."""
     from gpuimpute.cli.run import Run
     from gpuimpute.cli.summary import summarise
-    from gpuimpute.imputation.imputers import make_imputer
+    from gpuimpute.imputation.engines import make_engine
     from gpuimpute.jobs.files import fit_input, write_fit
     from gpuimpute.jobs.folders import FolderJob
     from gpuimpute.seeds import resolve_seed
@@ -76,7 +76,7 @@ def impute(
                     f"--resume: the finished files have --seed {target.seed}, not {seed}."
                 )
             seed = target.seed
-        imputer = make_imputer(**settings, **run.computing(), random_state=resolve_seed(seed))
+        imputer = make_engine(**settings, **run.computing(), random_state=resolve_seed(seed))
         with run.cluster() as workers:
             fit = fit_input(imputer, reader, run.n_bytes, save_model is not None, workers)
             if save_model:
@@ -113,7 +113,7 @@ def draw(
     from gpuimpute.backend import get_backend
     from gpuimpute.cli.run import Run
     from gpuimpute.cli.summary import summarise
-    from gpuimpute.imputation.imputers import DEFAULT_FIT_ROWS
+    from gpuimpute.imputation.base import DEFAULT_FIT_ROWS
     from gpuimpute.io import access
     from gpuimpute.jobs.files import COPIES_TO_FIT, check_room, write_stacked, write_table
     from gpuimpute.seeds import resolve_seed

@@ -71,8 +71,7 @@ def summarise(
     }
     if imputer is not None:
         _add_model(columns, reader, imputer)
-        method = type(imputer).__name__.removesuffix("Imputer").lower()
-        summary |= {"method": method, "seed": imputer.seed_}
+        summary |= {"method": imputer.method, "seed": imputer.seed_}
         summary |= {"device": imputer.device_, "forest": imputer.forest_}
     return summary
 

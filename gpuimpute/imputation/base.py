@@ -1,16 +1,20 @@
-"""What every imputer shares: fit a method on a table, and keep it for other tables."""
+"""The engine that every method runs on: it fits a list of learners to a table, and fills tables.
+
+Nothing here imports scikit-learn, whose import takes longer than a small fill. `gpuimpute.impute`
+and the command use an engine directly, and `transformer.py` makes a transformer of one.
+"""
 
 from __future__ import annotations
 
+import inspect
 import os
-from dataclasses import fields
-from typing import Any, NamedTuple, Self
+from dataclasses import KW_ONLY, fields
+from typing import Any, ClassVar, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.utils.validation import check_is_fitted
 
 from gpuimpute.backend import Backend, get_backend
 from gpuimpute.backend.types import MAX_TREES, Array
@@ -32,11 +36,10 @@ from gpuimpute.imputation.stages.base import Learner, Stage, move
 from gpuimpute.imputation.stages.rough import RoughLearner
 from gpuimpute.imputation.state import ROUGH, FillState
 from gpuimpute.imputation.training import Training
-from gpuimpute.imputation.transformer import Transformer
 from gpuimpute.inspection.sample import listed
 from gpuimpute.inspection.series import better_from_neighbours
 from gpuimpute.io.styles import styles_in
-from gpuimpute.parameters import check_count
+from gpuimpute.parameters import check_count, check_options, with_constructor
 from gpuimpute.progress import show_progress, warn_caller
 from gpuimpute.rules.rows import EncodedRows
 from gpuimpute.rules.written import RulesLike, suggest
@@ -46,9 +49,9 @@ from gpuimpute.table import (
     MAX_COLUMNS,
     MAX_FIT_ROWS,
     Columns,
+    Schema,
     Table,
     TableLike,
-    align,
     as_label_table,
     as_table,
     restore,
@@ -57,10 +60,13 @@ from gpuimpute.table.limits import check_limit
 from gpuimpute.table.records import is_records, records_table
 from gpuimpute.tags import Fields
 
-__all__ = ["Filled", "Imputer"]
+__all__ = ["Engine", "Filled"]
 
+# More rows than this cost time in proportion, and lower the error very little.
+DEFAULT_FIT_ROWS = 200_000
+STORED_VERSION = 2  # of an engine's attributes, which `Engine.upgrade` brings up to date
 
-_ON_DEVICE: WeakKeyDictionary[Imputer, tuple[object, str, list[Stage]]] = WeakKeyDictionary()
+_ON_DEVICE: WeakKeyDictionary[Engine, tuple[object, str, list[Stage]]] = WeakKeyDictionary()
 
 
 class _Done(NamedTuple):
@@ -70,21 +76,38 @@ class _Done(NamedTuple):
     fallback: Array  # bool: the cells that got the rough fix
 
 
-class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """The shell of an imputer. A subclass supplies its parameters and `learners`."""
+@with_constructor
+class SharedParameters:
+    """The parameters of every method, which `docstrings.py` describes.
 
-    max_fit_rows: int | None
-    memory: int | str | None
-    device: str
-    random_state: SeedLike
-    n_jobs: int | None
-    verbose: bool
-    # An imputer that release 0.1.0 pickled has none of these.
+    An imputer that was pickled before a parameter existed reads its default from here.
+    """
+
+    _: KW_ONLY
+    categorical: Columns = None
+    columns: Columns = None
+    predictors: Columns = None
+    target: Columns = None
     group: Columns = None
     time: Columns = None
     look_ahead: bool = True
     ignore: Columns = None
     rules: RulesLike = None
+    supervised: bool = False
+    add_indicator: bool = False
+    max_fit_rows: int | None = DEFAULT_FIT_ROWS
+    memory: int | str | None = None
+    device: str = "auto"
+    random_state: SeedLike = None
+    n_jobs: int | None = None
+    verbose: bool = False
+
+
+class Engine(SharedParameters):
+    """Fits a method and fills tables with it. A subclass adds its parameters and `learners`."""
+
+    method: ClassVar[str]  # its name in `gpuimpute.impute`
+    description_: Description
     # How the fitted file spelled each column, so that new files are read and filled alike.
     csv_styles_: dict[str, Fields] | None = None
     _states_errors = True  # if nobody can read `errors_`, the rough fix needs no trial
@@ -108,27 +131,6 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         self._fit(table, self._labels(table, None), None, True, will_fill=False, extra=extra)
         return self
 
-    def fit_transform(
-        self, X: TableLike, y: TableLike = None, row_ids: ArrayLike | None = None
-    ) -> TableLike:
-        """Learn from `X` as `fit` does, and return a filled copy of it."""
-        table = as_table(X)
-        return self._as_output(table, self.fit_fill(table, y, row_ids).table)
-
-    def transform(self, X: TableLike) -> TableLike:
-        """Return a copy of `X` that is filled from the fitted state alone.
-
-        A dict, or a list of dicts, comes back as the same. A key that is left out is a gap.
-        """
-        check_is_fitted(self)
-        table = self._new_rows(X)
-        filled = self.fill(table)
-        if filled.n_left:
-            gap_counts = table.gap_counts()[align(table, self.schema_)]
-            self._roles.warn_of_skipped(self.schema_, gap_counts)
-        filled.warn()
-        return self._as_output(table, filled.table)
-
     def fit_fill(
         self,
         X: TableLike,
@@ -136,7 +138,7 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         row_ids: ArrayLike | None = None,
         keep_model: bool = True,
     ) -> Filled:
-        """`fit_transform` with counts. ``keep_model=False`` is faster but rules out `transform`."""
+        """`fit`, and fill `X`. ``keep_model=False`` is faster, but rules out a later `fill`."""
         table = as_table(X)
         filled = self._fit(table, self._labels(table, y), row_ids, keep_model)
         assert filled is not None
@@ -144,19 +146,20 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
         return filled
 
     def fill(self, X: TableLike) -> Filled:
-        """`transform` with counts."""
-        check_is_fitted(self)
+        """Fill a copy of `X` from the fitted state alone, and count the fills."""
+        self._require_fitted()
         table = self._new_rows(X)
-        if table.n_columns != self.n_features_in_ and not (table.names and self.schema_.named):
+        n_fitted = len(self.schema_.columns)
+        if table.n_columns != n_fitted and not (table.names and self.schema_.named):
             raise InputError(
-                f"X has {table.n_columns} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input, which are matched by position"
+                f"X has {table.n_columns} features, but {self.public_name} is expecting "
+                f"{n_fitted} features as input, which are matched by position"
             )
         return self._write(self._fill(table, None, self._backend()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted imputer to a path or URL, atomically. `gpuimpute.load` reads it."""
-        check_is_fitted(self)
+        self._require_fitted()
         save_imputer(self, path)
 
     @staticmethod
@@ -170,12 +173,24 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
             stored.setdefault("unlike_", stored["errors_"]["error"].rename("unlike") * np.nan)
         return stored
 
-    def __setstate__(self, state: Fields) -> None:  # from release 0.1.0, or of a subclass
-        self.__dict__.update(self.upgrade(1, state))
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the constructor's arguments, by name."""
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
-    def _keep_parameters(self, given: dict[str, Any]) -> None:
-        """Store a constructor's arguments unchanged, as scikit-learn asks."""
-        self.__dict__.update({name: value for name, value in given.items() if name != "self"})
+    def set_params(self, **parameters: Any) -> Self:
+        """Change some of the constructor's arguments."""
+        check_options(f"method={self.method!r}", parameters, self.get_params())
+        vars(self).update(parameters)
+        return self
+
+    @property
+    def public_name(self) -> str:
+        """The class that users know this engine as, for messages and reports."""
+        return type(self).__name__.replace("Engine", "Imputer")
+
+    @property
+    def schema_(self) -> Schema:
+        return self.description_.schema
 
     @property
     def has_keys(self) -> bool:
@@ -185,6 +200,10 @@ class Imputer(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg
     @property
     def _roles(self) -> ColumnRoles:
         return ColumnRoles(**{role.name: getattr(self, role.name) for role in fields(ColumnRoles)})
+
+    def _require_fitted(self) -> None:
+        if not hasattr(self, "stages_"):
+            raise InputError(f"this {self.public_name} has not been fitted to keep a model")
 
     def _new_rows(self, X: TableLike) -> Table:
         if not is_records(X):

@@ -57,17 +57,26 @@ def find_links(state: FillState) -> Links:
     linked = (excess > _LEAST_EXCESS) & beyond_chance
     np.fill_diagonal(linked, False)
 
-    involved = linked.any(axis=0) | linked.any(axis=1)
-    if involved.any():
-        # Importing SciPy takes longer than filling a small table, so only linked gaps pay for it.
-        from scipy.sparse.csgraph import connected_components
-
-        components = connected_components(linked, directed=False)[1][involved]
-        blocks[columns[involved]] = np.unique(components, return_inverse=True)[1]
+    blocks[columns] = _connected_blocks(linked | linked.T)
     strongest = np.argsort(-np.where(linked, excess, 0), axis=1, kind="stable")[:, :_PARTNERS]
     chosen = np.where(np.take_along_axis(linked, strongest, axis=1), columns[strongest], -1)
     partners[columns, : chosen.shape[1]] = chosen
     return Links(blocks, partners[:, : (partners >= 0).sum(axis=1).max()])
+
+
+def _connected_blocks(linked: np.ndarray) -> np.ndarray:
+    """Number the connected components of a symmetric graph from 0. A node with no link gets -1.
+
+    SciPy has this search, but importing it takes longer than filling a small table.
+    """
+    blocks = np.full(len(linked), -1)
+    for start in np.flatnonzero(linked.any(axis=1)):
+        if blocks[start] < 0:
+            block, reached = blocks.max() + 1, np.array([start])
+            while len(reached):
+                blocks[reached] = block
+                reached = np.flatnonzero(linked[reached].any(axis=0) & (blocks < 0))
+    return blocks
 
 
 def _g_statistics(both: np.ndarray, own: np.ndarray, n_rows: int) -> np.ndarray:

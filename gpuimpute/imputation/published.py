@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpuimpute.errors import InputError
-from gpuimpute.imputation.imputers import RoughImputer, uses_cuml
+from gpuimpute.imputation.engines import RoughEngine, uses_cuml
 from gpuimpute.imputation.methods import FittedMethod, without_trial
 from gpuimpute.imputation.stages.proximity import PassesLearner, ProximitySettings
 from gpuimpute.imputation.stages.rough import RoughLearner
@@ -23,7 +23,7 @@ _ALL_DONORS = ProximitySettings(
     Rule(n_neighbors=None, by_size=False, mean_vote=True), splitter="best"
 )
 _EVERY_ROW: dict[str, Any] = {"max_fit_rows": None}
-_OPTIONS = list(RoughImputer().get_params())
+_OPTIONS = sorted(RoughEngine().get_params())
 _KEYS = ("group", "time", "look_ahead")  # no part of what was published
 # The label is y, or there is none.
 _FOREST_OPTIONS = [name for name in _OPTIONS if name not in ("target", "supervised", *_KEYS)] + [
@@ -31,7 +31,7 @@ _FOREST_OPTIONS = [name for name in _OPTIONS if name not in ("target", "supervis
 ]
 
 
-class _Published(RoughImputer):
+class _Published(RoughEngine):
     def __init__(
         self,
         settings: ProximitySettings,
@@ -77,7 +77,7 @@ def rough_fix(X: TableLike, **options: Any) -> TableLike:
     [1.5, 10.0]
     """
     check_options("rough_fix", options, [name for name in _OPTIONS if name not in _KEYS])
-    return RoughImputer(**_EVERY_ROW | options).fit_fill(X, keep_model=False).table
+    return RoughEngine(**_EVERY_ROW | options).fit_fill(X, keep_model=False).table
 
 
 def rf_impute(

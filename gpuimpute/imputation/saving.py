@@ -1,12 +1,14 @@
-"""A fitted imputer to a model file and back."""
+"""Write a fitted imputer to a model file, and read it back.
+
+An engine and the imputer that wraps it write the same file, which either can read.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-from sklearn.base import BaseEstimator
 
 from gpuimpute._version import __version__
 from gpuimpute.backend.types import MAX_TREES
@@ -25,14 +27,14 @@ _REPORTS = ("errors_", "history_", "unlike_")
 _OF_THE_MACHINE = ("device", "n_jobs", "memory", "verbose")
 
 
-def save_imputer(imputer: BaseEstimator, path: str | os.PathLike[str]) -> None:
+def save_imputer(imputer: Any, path: str | os.PathLike[str]) -> None:
     (tag, version), packer = tag_of(imputer), Packer()
     parameters = imputer.get_params() | {"random_state": imputer.seed_, "rules": None}
     plain = {k: _plain(v) for k, v in parameters.items() if k not in _OF_THE_MACHINE}
     rules = imputer.description_.rules.written(imputer.schema_) or None
     model = {
         "written_by": __version__,
-        "tag": tag,
+        "tag": re.sub(" engine$", " imputer", tag),
         "version": version,
         "parameters": plain | {"rules": rules},
         "fitted": {name: packer.pack(getattr(imputer, name)) for name in _FITTED + _REPORTS},
@@ -41,10 +43,12 @@ def save_imputer(imputer: BaseEstimator, path: str | os.PathLike[str]) -> None:
     write_model(path, model, packer.arrays)
 
 
-def load_imputer(path: str | os.PathLike[str]) -> BaseEstimator:
+def load_imputer(path: str | os.PathLike[str], engines: Mapping[str, type] | None = None) -> Any:
+    """Return the stored imputer, or only its engine if `engines` has one for its method."""
     model, arrays = read_model(path)
     try:
-        kind = class_of(model["tag"])
+        method = model["tag"].removesuffix(" imputer")
+        kind = (engines or {}).get(method) or class_of(model["tag"])
         checks.require(model["tag"].endswith(" imputer"), "kind of model")
         imputer = kind(**{k: v for k, v in model["parameters"].items() if k not in _OF_THE_MACHINE})
         fitted = {name: unpack(item, arrays) for name, item in model["fitted"].items()}
@@ -67,7 +71,7 @@ def _plain(parameter: Any) -> Any:
     return portable_name(parameter)
 
 
-def _check(imputer: BaseEstimator) -> None:
+def _check(imputer: Any) -> None:
     """Raise ValueError, naming the part, unless `transform` is safe to run."""
     description = imputer.description_
     checks.check_type(description, Description)

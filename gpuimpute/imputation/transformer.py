@@ -1,36 +1,60 @@
-"""scikit-learn's conventions for feature names and output containers, by its public API."""
+"""Make a scikit-learn transformer of an engine, through scikit-learn's public API.
+
+This adds `transform`, `fit_transform`, feature names, tags and `set_output`, and nothing else.
+"""
 
 from __future__ import annotations
 
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from gpuimpute.errors import InputError
+from gpuimpute.imputation.base import Engine
 from gpuimpute.imputation.filling import INDICATOR
-from gpuimpute.imputation.roles import Description
-from gpuimpute.table import Schema, Table, align, as_table
+from gpuimpute.table import Table, TableLike, align, as_table
 from gpuimpute.table.containers import as_frame
+from gpuimpute.tags import Fields
 
 _OUTPUTS = ("default", "pandas", "polars")
 
 
-class Transformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class Imputer(TransformerMixin, BaseEstimator, Engine, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """A transformer that returns its input's columns, and perhaps flags for their gaps.
 
     scikit-learn's own `set_output` labels columns by position and knows only arrays and its
     target container. That would mislabel reordered columns and lose dtypes, so it is replaced.
     """
 
-    description_: Description
-    indicated_: list[int]
-    add_indicator: bool
-    supervised: bool
-    target: Any
     _output: str | None = None
+
+    def fit_transform(
+        self, X: TableLike, y: TableLike = None, row_ids: ArrayLike | None = None
+    ) -> TableLike:
+        """Learn from `X` as `fit` does, and return a filled copy of it."""
+        table = as_table(X)
+        return self._as_output(table, self.fit_fill(table, y, row_ids).table)
+
+    def transform(self, X: TableLike) -> TableLike:
+        """Return a copy of `X` that is filled from the fitted state alone.
+
+        A dict, or a list of dicts, comes back as the same. A key that is left out is a gap.
+        """
+        self._require_fitted()
+        table = self._new_rows(X)
+        filled = self.fill(table)
+        if filled.n_left:
+            gap_counts = table.gap_counts()[align(table, self.schema_)]
+            self._roles.warn_of_skipped(self.schema_, gap_counts)
+        filled.warn()
+        return self._as_output(table, filled.table)
+
+    def __setstate__(self, state: Fields) -> None:  # from the first release, or of a subclass
+        self.__dict__.update(self.upgrade(1, state))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -44,10 +68,6 @@ class Transformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None): 
 
     def __sklearn_clone__(self) -> Self:
         return super().__sklearn_clone__().set_output(transform=self._output)
-
-    @property
-    def schema_(self) -> Schema:
-        return self.description_.schema
 
     @property
     def n_features_in_(self) -> int:
@@ -87,6 +107,9 @@ class Transformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None): 
         if transform is not None:
             self._output = transform
         return self
+
+    def _require_fitted(self) -> None:
+        check_is_fitted(self)
 
     def _as_output(self, given: Table, filled: Any) -> Any:
         """Apply `set_output`, after which the columns are those of `get_feature_names_out`."""

@@ -12,7 +12,7 @@ from dask.dataframe.dispatch import concat
 from dask.dataframe.utils import make_meta
 
 from gpuimpute.errors import InputError
-from gpuimpute.imputation.imputers import make_imputer
+from gpuimpute.imputation.engines import make_engine
 from gpuimpute.jobs.cluster import reissue, run_alone
 from gpuimpute.jobs.streaming import take_rows
 from gpuimpute.parameters import check_count
@@ -32,7 +32,7 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
     """
     if not isinstance(X, dd.DataFrame):
         raise InputError(f"X is a Dask {type(X).__name__}; pass a Dask DataFrame")
-    imputer = make_imputer(method, **options)
+    imputer = make_engine(method, **options)
     seed = resolve_seed(imputer.random_state)  # a task may run twice, and must agree with itself
     imputer.set_params(random_state=seed, rules=read_rules(imputer.rules) or None)
     meta = make_meta(X)

@@ -100,7 +100,7 @@ def impute_report(
     if imputer.schema_.modelled and table.n_rows > 2:
         sections.append(_map(table, completed, imputer))
     footer = (
-        f"{type(imputer).__name__}, forest {imputer.forest_}, seed {imputer.seed_}, "
+        f"{imputer.public_name}, forest {imputer.forest_}, seed {imputer.seed_}, "
         f"on {imputer.device_}."
     )
     if sampled_from is not None and sampled_from > table.n_rows:

@@ -15,7 +15,7 @@ import pandas as pd
 from gpuimpute.backend import get_backend
 from gpuimpute.backend.types import Array, Forest
 from gpuimpute.errors import GpuImputeWarning, InputError
-from gpuimpute.imputation.imputers import make_imputer
+from gpuimpute.imputation.engines import make_engine
 from gpuimpute.models.binning import fit_binning
 from gpuimpute.seeds import spawn_seeds
 from gpuimpute.table import Column, Schema, TableLike, as_table, encode
@@ -69,7 +69,7 @@ class Explanation:
     def __init__(self, X: Any, method: str, options: dict[str, Any]) -> None:
         given = as_table(X)
         self._method, self._options = method, options
-        imputer = make_imputer(method, **options)
+        imputer = make_engine(method, **options)
         self.table = imputer.fit_fill(given, keep_model=False).table
         self._seed = imputer.seed_
         self._backend = get_backend(imputer.device, imputer.n_jobs, imputer.memory)
@@ -271,7 +271,7 @@ class Explanation:
         options = self._options | roles | {"random_state": self._seed, "add_indicator": False}
         with warnings.catch_warnings():  # the first run has said them, with the columns' names
             warnings.simplefilter("ignore", GpuImputeWarning)
-            return make_imputer(self._method, **options).fit_fill(trial, keep_model=False).table
+            return make_engine(self._method, **options).fit_fill(trial, keep_model=False).table
 
     @cached_property
     def _bins(self) -> tuple[Array, Array]:
