@@ -33,6 +33,7 @@ from gpuimpute.imputation.sampling import rows_to_fit
 from gpuimpute.imputation.saving import save_imputer
 from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.stages.base import Learner, Stage, move
+from gpuimpute.imputation.stages.censoring import CensoringLearner
 from gpuimpute.imputation.stages.rough import RoughLearner
 from gpuimpute.imputation.state import ROUGH, FillState
 from gpuimpute.imputation.training import Training
@@ -286,7 +287,7 @@ class Engine(SharedParameters):
     ) -> _Done:
         """Fit on the `sample` of `table`, which fills it."""
         with backend.stage("schema"):
-            description = self._roles.describe(sample, labels).with_censoring(sample, backend)
+            description = self._roles.describe(sample, labels)
             self.description_, schema = description, description.schema
             gap_counts = description.rules.view(table, schema).gap_counts()
         self.indicated_ = np.flatnonzero(gap_counts).tolist()
@@ -294,7 +295,9 @@ class Engine(SharedParameters):
         description.warn_of_findings(sample, backend)
         rows = description.rows(sample, backend)
         values = description.encode(rows, labels)
-        state = FillState(backend, description.layout, values, description.order(rows))
+        state = FillState(
+            backend, description.layout, values, description.order(rows), censored=rows.censored
+        )
         training = Training(
             state,
             self.seed_,
@@ -304,7 +307,7 @@ class Engine(SharedParameters):
             conditions=rows.conditions(),
         )
         with show_progress(self.verbose), backend.stage("combine"):
-            if training.wanted.any():
+            if training.wanted.any() or rows.censored is not None:
                 fitted = self._fit_method(training)
             else:
                 fitted = fit_method([RoughLearner()], training) if state.values.size else NOTHING
@@ -317,7 +320,7 @@ class Engine(SharedParameters):
             _ON_DEVICE[self] = getattr(self, "stages_", None), backend.place, fitted.stages
         self.n_iter_ = fitted.n_iter
         self.errors_, self.unlike_ = error_tables(description, fitted, gap_counts)
-        if self.time is None and len(fitted.stages) > 1:
+        if self.time is None and len(fitted.stages) > 1 + (rows.censored is not None):
             with backend.stage("inspect"):
                 self._suggest_time(description.rules.view(table, schema))
         history = pd.DataFrame({"relative_error": fitted.history}, dtype=float)
@@ -336,7 +339,11 @@ class Engine(SharedParameters):
             )
 
     def _fit_method(self, training: Training) -> FittedMethod:
-        learners = self.learners(training)
+        learners: list[Learner] = [RoughLearner()]
+        if training.wanted.any():
+            learners = self.learners(training)
+        if training.state.censored is not None:
+            learners = [CensoringLearner(), *learners]
         if not self._states_errors and len(learners) == 1:
             return without_trial(learners[0].fit(training, None), training, ROUGH.name, 1)
         return fit_method(learners, training)
@@ -361,7 +368,8 @@ class Engine(SharedParameters):
         rows, stages = description.rows(table, backend), self._stages_on(backend)
         values, order = description.encode(rows, labels), description.order(rows)
         with backend.stage("combine"):
-            return _Done(rows, order, *run_stages(stages, description, values, order, backend))
+            filled = run_stages(stages, description, values, order, backend, rows.censored)
+            return _Done(rows, order, *filled)
 
     def _write(self, done: _Done) -> Filled:
         indicated = self.indicated_ if self.add_indicator else []

@@ -19,6 +19,7 @@ from gpuimpute.imputation.stages.neighbours import Neighbours
 from gpuimpute.imputation.stages.rough import RoughFix
 from gpuimpute.imputation.state import FillState, Layout
 from gpuimpute.progress import warn_caller
+from gpuimpute.rules.censoring.gaps import CensoredGaps
 from gpuimpute.rules.rows import EncodedRows, warn_of
 from gpuimpute.table import TableLike, align
 from gpuimpute.tags import stored
@@ -58,6 +59,7 @@ def run_stages(
     values: Array,
     order: Order | None,
     backend: Backend,
+    censored: CensoredGaps | None = None,
 ) -> tuple[Array, Array]:
     """Return (n, p) fills, valid in the gaps, and the cells that got the rough fix.
 
@@ -72,12 +74,13 @@ def run_stages(
         return xp.broadcast_to(stages[0].fills, values.shape), xp.isnan(values)
     n_trees = max((stage.n_trees for stage in stages), default=0)
     step = max(1, backend.budget // (_BYTES_A_CELL * values.shape[1] + _BYTES_A_TREE * n_trees + 1))
-    readings = None if order is None else _survey(stages, layout, values, order, step)
+    readings = None if order is None else _survey(stages, layout, values, order, step, censored)
     whole = FillState(backend, layout, values.copy(), order=order) if last else None
     fallback, rows = xp.zeros(values.shape, bool), xp.nonzero(xp.isnan(values).any(axis=1))[0]
     for first in range(0, len(rows), step):
         chunk = rows[first : first + step]
-        state = FillState(backend, layout, values[chunk], order, chunk, readings)
+        beyond_limits = censored and censored.take(chunk)
+        state = FillState(backend, layout, values[chunk], order, chunk, readings, beyond_limits)
         for stage in stages[: len(stages) - len(last)]:
             stage.run(state)
         values[chunk], fallback[chunk] = state.finish()
@@ -90,7 +93,12 @@ def run_stages(
 
 
 def _survey(
-    stages: list[Stage], layout: Layout, values: Array, order: Order, step: int
+    stages: list[Stage],
+    layout: Layout,
+    values: Array,
+    order: Order,
+    step: int,
+    censored: CensoredGaps | None,
 ) -> Readings | None:
     """Run all the rows through the stages that precede `Neighbours`, for it to index."""
     place = next((k for k, stage in enumerate(stages) if isinstance(stage, Neighbours)), None)
@@ -100,7 +108,10 @@ def _survey(
     assert isinstance(neighbours, Neighbours)
     numbers, misses = (backend.xp.empty(values.shape) for _ in range(2))
     for first in range(0, len(values), step):
-        state = FillState(backend, layout, values[first : first + step])
+        chunk = slice(first, first + step)
+        state = FillState(
+            backend, layout, values[chunk], censored=censored and censored.take(chunk)
+        )
         for stage in stages[:place]:
             stage.run(state)
         numbers[first : first + step] = state.numbers - state.centres

@@ -63,17 +63,10 @@ class Description:
         wanted[self.rules.censored] = False
         return wanted
 
-    def with_censoring(self, table: Table, backend: Backend) -> Description:
-        """Add the model of the gaps that lie beyond a limit, if the rules say that any do."""
-        if not self.rules.censored:
-            return self
-        censoring = self.rows(table, backend).fit_censoring()
-        return replace(self, rules=replace(self.rules, censoring=censoring))
-
     def rows(self, table: Table, backend: Backend) -> EncodedRows:
         layout = self.layout
         return EncodedRows(
-            self.rules, self.schema, table, backend, self.filled_columns, layout.predictors
+            self.rules, self.schema, table, backend, self.filled_columns, layout.predictors_of
         )
 
     def findings(self, table: Table) -> list[str]:

@@ -14,6 +14,7 @@ from gpuimpute._version import __version__
 from gpuimpute.backend.types import MAX_TREES
 from gpuimpute.imputation.roles import Description
 from gpuimpute.imputation.stages.base import Stage
+from gpuimpute.imputation.stages.censoring import CensoredFill
 from gpuimpute.imputation.stages.neighbours import Neighbours
 from gpuimpute.imputation.state import ROUGH, Source
 from gpuimpute.storage import checks
@@ -85,6 +86,9 @@ def _check(imputer: Any) -> None:
         checks.require(isinstance(stage, Stage) and sources >= set(stage.needs), "order of stages")
         stage.check(description.layout, sources)
         sources.update(stage.provides)
+    n_censored = [len(s.model.signs) for s in imputer.stages_ if isinstance(s, CensoredFill)]
+    expected = [] if description.rules.censoring else description.rules.censored
+    checks.require(n_censored == ([len(expected)] if expected else []), "censored columns")
     in_order = [stage.takes_all_rows for stage in imputer.stages_]
     checks.require(in_order == sorted(in_order), "order of stages")
     keys, ordered = description.keys, [s for s in imputer.stages_ if isinstance(s, Neighbours)]

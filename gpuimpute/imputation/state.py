@@ -15,6 +15,7 @@ from gpuimpute.backend.types import Array
 from gpuimpute.imputation.layout import FEW_LEVELS, Layout
 from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.series.readings import Readings
+from gpuimpute.rules.censoring.gaps import CensoredGaps
 
 __all__ = ["FEW_LEVELS", "ROUGH", "FillState", "Layout", "Source"]
 
@@ -49,9 +50,13 @@ class FillState:
         order: Order | None = None,
         origins: Array | None = None,
         readings: Readings | None = None,
+        censored: CensoredGaps | None = None,
     ) -> None:
         self.backend = backend
         self.order, self.origins, self.readings = order, origins, readings
+        self.censored = (
+            censored  # the gaps that a rule puts beyond a limit, if there is such a rule
+        )
         self.given = values  # as the table holds them, before any cell is set aside
         # Each source's latest estimates, which are valid in the gaps. A blend chooses among them.
         self.estimates: dict[Source, Array] = {}
@@ -81,6 +86,12 @@ class FillState:
     def set_aside(self, cells: Array, layout: Layout) -> None:
         """Treat observed `cells` as gaps until `finish`. This must come before any estimate."""
         self._begin(layout, self.backend.xp.where(cells, np.nan, self.values))
+
+    def replace_columns(self, columns: list[int], values: Array) -> None:
+        """Show the later stages other `values` in some columns. No estimate may come before."""
+        replaced = self.values.copy()
+        replaced[:, columns] = values
+        self._begin(self.layout, replaced)
 
     @property
     def start(self) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from gpuimpute.errors import InputError
 from gpuimpute.io.styles import styles_in
 from gpuimpute.progress import warn_caller
-from gpuimpute.rules.formula import Operand, steps_a_day
+from gpuimpute.rules.formula import holds_text, steps_a_day
 from gpuimpute.rules.rule import BOUNDS, FORMULAS, ColumnRule
 from gpuimpute.rules.ruleset import Rules
 from gpuimpute.rules.view import RuledTable, as_number, holds, parse_times
@@ -192,7 +192,7 @@ class Binding:
         parts = [columns[at] for _, at in rule.parts]
         if "only_if" not in rule.formulas or any(part.kind in TIMES for part in parts):
             return
-        known = {level for part in parts if Operand(part, None).is_text for level in part.levels}
+        known = {level for part in parts if holds_text(part) for level in part.levels}
         known.update(*(self.rules[at].keep for _, at in rule.parts if at in self.rules))
         for text in rule.formulas["only_if"].constants:
             if isinstance(text, str) and text not in known:

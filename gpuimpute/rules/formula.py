@@ -1,6 +1,7 @@
 """Formulas over columns. They are parsed with `ast` and interpreted here, so they run no code.
 
-Every value is float64, with NaN for unknown. A condition is 1, 0 or NaN, by SQL's logic.
+Every value is float64, and NaN stands for an unknown one. A condition is 1, 0 or NaN, and follows
+SQL's logic of three values: "unknown or true" is true, and "unknown and true" is unknown.
 """
 
 from __future__ import annotations
@@ -21,22 +22,16 @@ from gpuimpute.errors import InputError
 from gpuimpute.table import Column
 from gpuimpute.table.base import NANOSECONDS
 
-MAX_LENGTH, MAX_DEPTH = 4000, 120
+MAX_LENGTH, MAX_DEPTH = 4000, 120  # Deeper formulas could pass Python's limit on recursion.
 
-_ARITHMETIC = {
-    ast.Add: "add",
-    ast.Sub: "subtract",
-    ast.Mult: "multiply",
-    ast.Div: "divide",
-    ast.FloorDiv: "floor_divide",
-    ast.Mod: "mod",
-    ast.Pow: "power",
-}
+_OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow)
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
-_MATCHES = (ast.Eq, ast.NotEq, ast.In, ast.NotIn)
+_COMPARISONS = (*_ORDERS, ast.Eq, ast.NotEq)
 _FUNCTIONS = ("log", "exp", "sqrt", "abs", "isna")
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`([^`]*)`|([^\W\d]\w*)""")
+# A token is text in either kind of quotes, a name in backticks (group 1), or a word (group 2).
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`([^`]*)`|([^\W\d]\w*)""")
 _WORDS = {*_FUNCTIONS, "and", "or", "not", "in", "True", "False"}
+_NO_CODE = -2.0  # No row holds it. The code -1 stands for a level that the fitted rows lacked.
 
 
 @dataclass
@@ -57,7 +52,12 @@ class Operand:
 
     @property
     def is_text(self) -> bool:
-        return any(isinstance(level, str) for level in self.column.levels)
+        return holds_text(self.column)
+
+
+def holds_text(column: Column) -> bool:
+    """Whether a column is a category whose levels are not all numbers."""
+    return any(isinstance(level, str) for level in column.levels)
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Formula:
 
     @cached_property
     def used(self) -> list[str]:
+        """The names of the columns that it reads, each once."""
         return list(dict.fromkeys(self.names[int(node.id[1:])] for node in _columns(self.tree)))
 
     @property
@@ -76,7 +77,7 @@ class Formula:
         return [node.value for node in ast.walk(self.tree) if isinstance(node, ast.Constant)]
 
     def clauses(self) -> Iterator[Formula]:
-        """Conditions that all hold exactly when this one does."""
+        """Split "a and b", or "not (a or b)", into conditions that must all hold."""
         tree, parts = self.tree, []
         if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And):
             parts = tree.values
@@ -90,7 +91,11 @@ class Formula:
             yield self
 
     def evaluate(self, look_up: Callable[[str], Operand], xp: Any, like: Column | None) -> Array:
-        """The value in each row, or one for all rows. Text is read as a time of `like`."""
+        """Return the value in each row, or a single one if no column is named.
+
+        `look_up` gives the column of a name. A formula that is only text, such as a date, is read
+        as a time of the column `like`.
+        """
         with np.errstate(all="ignore"):
             reader = _Interpreter(lambda name: look_up(self.names[int(name[1:])]), xp)
             values = reader.number(reader.visit(self.tree), like)
@@ -98,12 +103,13 @@ class Formula:
 
 
 def parse(text: str) -> Formula:
-    """Raise InputError unless `text` holds only what a formula may."""
+    """Return the formula that `text` spells. Raise InputError if it holds anything else."""
     if len(text) > MAX_LENGTH:
         raise InputError(f"it has {len(text):,} characters, and the limit is {MAX_LENGTH:,}")
     names: list[str] = []
 
     def rename(match: re.Match[str]) -> str:
+        """Give each column a name that Python can parse, whatever its own is."""
         in_number = match[2] and text[match.start() - 1 : match.start()].isdigit()  # the e of 1e3
         if match.lastindex is None or match[2] in _WORDS or in_number:
             return match[0]
@@ -112,8 +118,9 @@ def parse(text: str) -> Formula:
         names.append(match[match.lastindex])
         return f" _{len(names) - 1} "
 
+    one_line = " ".join(_TOKEN.sub(rename, text).strip().splitlines())
     try:
-        tree = ast.parse(" ".join(_QUOTED.sub(rename, text).strip().splitlines()), mode="eval").body
+        tree = ast.parse(one_line, mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(
             "it cannot be read; compare with ==, put text in quotes and odd names in `backticks`"
@@ -128,6 +135,7 @@ def single(name: str) -> Formula:
 
 
 def constant(value: Any) -> Formula:
+    """The formula that is just a number, or a time written as text."""
     return Formula(ast.Constant(value), ())
 
 
@@ -136,6 +144,7 @@ def _columns(tree: ast.expr) -> Iterator[ast.Name]:
 
 
 def _check(node: ast.expr, depth: int, n_names: int) -> None:
+    """Raise InputError at the first node that the interpreter does not know."""
     if depth > MAX_DEPTH:
         raise InputError(f"it is nested more than {MAX_DEPTH} deep")
     parts: list[ast.expr] = []
@@ -146,7 +155,7 @@ def _check(node: ast.expr, depth: int, n_names: int) -> None:
             isinstance(value, int | float) and abs(value) < 1e308
         ):
             pass
-        case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
             parts = [left, right]
         case ast.UnaryOp(ast.Not() | ast.USub() | ast.UAdd(), operand):
             parts = [operand]
@@ -156,9 +165,7 @@ def _check(node: ast.expr, depth: int, n_names: int) -> None:
             parts = [argument]
         case ast.Compare(left, [ast.In() | ast.NotIn()], [ast.List(items) | ast.Tuple(items)]):
             parts = [left, *items]
-        case ast.Compare(left, ops, others) if all(
-            type(o) in (*_ORDERS, *_MATCHES[:2]) for o in ops
-        ):
+        case ast.Compare(left, ops, others) if all(type(op) in _COMPARISONS for op in ops):
             parts = [left, *others]
         case _:
             raise InputError(
@@ -191,7 +198,11 @@ def steps_a_day(column: Column) -> float:
 
 @dataclass
 class _Interpreter:
-    """`visit` gives an Operand for a column, a constant as it is, and an array for the rest."""
+    """Walks a formula's tree.
+
+    `visit` returns an Operand for a column, a constant as it is, and an array for anything else.
+    Columns and constants stay apart until they are used, since `==` may compare them as text.
+    """
 
     look_up: Callable[[str], Operand]
     xp: Any
@@ -206,23 +217,58 @@ class _Interpreter:
             case ast.UnaryOp(ast.USub(), ast.Constant(value=int() | float() as value)):
                 return -value
             case ast.BinOp(left, op, right):
-                return getattr(xp, _ARITHMETIC[type(op)])(
-                    *self.numbers(*map(self.visit, (left, right)))
-                )
+                return self.calculate(self.visit(left), op, self.visit(right))
             case ast.UnaryOp(ast.Not(), operand):
                 return 1.0 - self.truth(operand)
             case ast.UnaryOp(op, operand):
                 return self.number(self.visit(operand)) * (-1 if isinstance(op, ast.USub) else 1)
             case ast.BoolOp(op, values):
-                return self.join([self.truth(value) for value in values], isinstance(op, ast.Or))
+                truths = [self.truth(value) for value in values]
+                return self.join(truths, either=isinstance(op, ast.Or))
             case ast.Call(ast.Name(id="isna"), [argument]):
                 return self.is_gap(self.visit(argument)).astype(np.float64)
+            case ast.Call(ast.Name(id="log" | "exp" as name), [argument]):
+                return self.on_host(getattr(np, name), self.number(self.visit(argument)))
             case ast.Call(ast.Name(id=name), [argument]):
                 return getattr(xp, name)(self.number(self.visit(argument)))
+        # What remains is a comparison, which may be a chain such as a < b < c.
         sides = [node.left, *node.comparators]
-        return self.join(list(map(self.compare, sides, node.ops, sides[1:])), False)
+        return self.join(list(map(self.compare, sides, node.ops, sides[1:])), either=False)
+
+    def calculate(self, left: Any, op: ast.operator, right: Any) -> Array:
+        first, second = self.numbers(left, right)
+        match op:
+            case ast.Add():
+                return first + second
+            case ast.Sub():
+                return first - second
+            case ast.Mult():
+                return first * second
+            case ast.Div():
+                return first / second
+            case ast.FloorDiv():
+                return self.divide_with_remainder(first, second)[0]
+            case ast.Mod():
+                return self.divide_with_remainder(first, second)[1]
+        is_square = isinstance(right, int | float) and right == 2
+        return first * first if is_square else self.on_host(np.power, first, second)
+
+    def divide_with_remainder(self, first: Array, second: Array) -> tuple[Array, Array]:
+        """Python's `divmod`. CuPy's own starts from floor(x / y), and so makes 2.0 // 0.2 ten."""
+        remainder = self.xp.fmod(first, second)
+        quotient = self.xp.rint((first - remainder) / second)
+        # fmod's remainder has the sign of the dividend, and Python's that of the divisor.
+        other_sign = (remainder != 0) & ((remainder < 0) != (second < 0))
+        return quotient - other_sign, self.xp.where(other_sign, remainder + second, remainder)
+
+    def on_host(self, function: Callable[..., Any], *arguments: Array) -> Array:
+        """Call a function that a GPU would round differently, so that both devices agree."""
+        if self.xp is np:
+            return np.asarray(function(*arguments))
+        return self.xp.asarray(function(*map(self.xp.asnumpy, arguments)))
 
     def number(self, item: Any, like: Column | None = None) -> Array:
+        """What `visit` returned, as numbers. Text is read as a time of the column `like`."""
         if isinstance(item, Operand):
             if item.is_text:
                 raise InputError(
@@ -233,9 +279,12 @@ class _Interpreter:
             if like is None or not like.step:
                 raise InputError(f"the text {item!r} stands where a number is needed")
             item = in_days(item, like)
+        if isinstance(item, int | float):
+            return self.xp.full((), float(item))  # Unlike `asarray`, this copies nothing to a GPU.
         return self.xp.asarray(item, dtype=np.float64)
 
     def numbers(self, left: Any, right: Any) -> tuple[Array, Array]:
+        """Both sides of an operator. Text on one side is a time of the column on the other."""
         like = next((side.column for side in (left, right) if isinstance(side, Operand)), None)
         return self.number(left, like), self.number(right, like)
 
@@ -244,20 +293,26 @@ class _Interpreter:
         return self.known(values != 0, values)
 
     def known(self, holds: Array, *given: Array) -> Array:
+        """`holds` as 1 or 0, and NaN wherever one of the values `given` is unknown."""
         unknown = reduce(operator.or_, map(self.xp.isnan, given))
         return self.xp.where(unknown, np.nan, holds.astype(np.float64))
 
     def join(self, truths: list[Array], either: bool) -> Array:
-        """One true part settles "or", and one false part "and", whatever else is unknown."""
+        """Join conditions by "or" if `either`, and otherwise by "and".
+
+        One true part settles "or", and one false part settles "and", whatever else is unknown.
+        """
         settled = reduce(operator.or_, (truth == float(either) for truth in truths))
         return self.xp.where(settled, float(either), self.known(settled == either, *truths))
 
     def is_gap(self, item: Any) -> Array:
+        """The rows without a value. A kept code has no quantity, but it is no gap."""
         if not isinstance(item, Operand):
             return self.xp.isnan(self.number(item))
-        return reduce(
-            lambda gaps, rows: gaps & ~rows, item.kept.values(), self.xp.isnan(item.values)
-        )
+        gaps = self.xp.isnan(item.values)
+        for has_code in item.kept.values():
+            gaps = gaps & ~has_code
+        return gaps
 
     def compare(self, left: ast.expr, op: ast.cmpop, right: Any) -> Array:
         first = self.visit(left)
@@ -266,10 +321,11 @@ class _Interpreter:
             return self.known(_ORDERS[type(op)](*pair), *pair)
         options = right.elts if isinstance(op, ast.In | ast.NotIn) else [right]
         matches = [self.equal(first, self.visit(option)) for option in options]
-        found = self.join(matches or [self.number(0)], True)
+        found = self.join(matches or [self.number(0)], either=True)
         return found if isinstance(op, ast.Eq | ast.In) else 1.0 - found
 
     def equal(self, left: Any, right: Any) -> Array:
+        """Compare a column with a constant, two columns of text, or two numbers."""
         xp = self.xp
         if isinstance(right, Operand) and not isinstance(left, Operand):
             left, right = right, left
@@ -282,8 +338,8 @@ class _Interpreter:
                 found = left.values == self.number(right, left.column)
             return xp.where(self.is_gap(left), np.nan, found.astype(np.float64))
         if all(isinstance(side, Operand) and side.is_text for side in (left, right)):
-            # The last entry is for the code -1: a level that the fitted rows did not have.
-            codes = [*(_code(left.column, level) for level in right.column.levels), -2.0]
+            # Translate the right column's codes into the left's. The last entry is for the code -1.
+            codes = [*(_code(left.column, level) for level in right.column.levels), _NO_CODE]
             theirs = xp.asarray(np.array(codes))[xp.nan_to_num(right.values).astype(np.int64)]
             return self.known(left.values == theirs, left.values, right.values)
         pair = self.numbers(left, right)
@@ -291,6 +347,6 @@ class _Interpreter:
 
 
 def _code(column: Column, level: Any) -> float:
-    """The code of a level, as written or as text, or one that no row holds."""
+    """The code of a level, which a formula may spell as it is or as text."""
     found = (column.levels.index(form) for form in (level, str(level)) if form in column.levels)
-    return float(next(found, -2))
+    return float(next(found, _NO_CODE))

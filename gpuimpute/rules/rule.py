@@ -9,11 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from gpuimpute.rules.formula import Formula, constant, parse, single
-from gpuimpute.rules.written import OBSERVED, naming
+from gpuimpute.rules.written import KEYS, OBSERVED, naming
 from gpuimpute.tags import stored
 
 BOUNDS = ("min", "max", "below", "above")
+LOWER_BOUNDS, STRICT_BOUNDS = ("min", "above"), ("below", "above")
 FORMULAS = ("only_if", "equals", *BOUNDS)
+# A bound that looks like a date, a clock time or a duration is one, and not a formula.
 _TIME = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?|\d\d?:\d\d(:[\d.]+)?|\d+ days?( [\d:.]+)?")
 
 
@@ -53,7 +55,7 @@ class ColumnRule:
 
     @cached_property
     def formulas(self) -> dict[str, Formula]:
-        """By key. A limit of "observed" has none."""
+        """The parsed formula of each key that has one. A limit of "observed" has none."""
         found, names = {}, dict(self.parts)
         for key, value in self.given(FORMULAS):
             if value == OBSERVED and key in ("below", "above"):
@@ -81,13 +83,21 @@ class ColumnRule:
         return self.is_bounded or bool(self.shift) or any(self.given(("equals", "decimals")))
 
     def given(self, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        """Those of `keys` that the rule has, each with its value."""
         return ((key, value) for key in keys if (value := getattr(self, key)) is not None)
 
     def written(self) -> dict[str, Any]:
         """The keys that differ from their defaults."""
-        keys = fields(self)[2:-2]
+        keys = (key for key in fields(self) if key.name in KEYS)
         return {k.name: value for k in keys if (value := getattr(self, k.name)) != k.default}
 
-    def shown(self, key: str) -> str:
+    def observed_limit(self, key: str) -> float:
+        """What "observed" means for "below" or "above": the least or the greatest value."""
+        least, greatest = self.extremes
+        return greatest if key == "above" else least
+
+    def describe(self, key: str) -> str:
+        """Name one key of the rule, for a message."""
         value = getattr(self, key)
-        return f"{value:.15g}" if isinstance(value, float) else repr(value)
+        shown = f"{value:.15g}" if isinstance(value, float) else repr(value)
+        return f"the rule {key} = {shown} for {self.name!r}"

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpuimpute.errors import InputError
-from gpuimpute.rules.censoring import Censoring
-from gpuimpute.rules.formula import Operand, steps_a_day
+from gpuimpute.rules.censoring.model import Censoring
+from gpuimpute.rules.formula import Operand, holds_text, steps_a_day
 from gpuimpute.rules.rule import FORMULAS, ColumnRule
 from gpuimpute.rules.view import RuledTable
 from gpuimpute.rules.written import OBSERVED, Written, naming, read_rules
@@ -28,6 +28,7 @@ class Rules:
 
     columns: tuple[ColumnRule, ...] = ()
     modelled: tuple[int, ...] = ()  # the position of each column of the encoded matrix
+    # Only models of the second release have this. Later ones fill censored gaps in a stage.
     censoring: Censoring | None = None
 
     def __bool__(self) -> bool:
@@ -113,7 +114,7 @@ class Rules:
 def _check_formulas(rule: ColumnRule, schema: Schema, kept: dict[int, tuple[Any, ...]]) -> None:
     """Try each formula on no rows, and compare the bounds that are the same in every row."""
     column, positions = schema.columns[rule.position], dict(rule.parts)
-    is_text = Operand(column, None).is_text
+    is_text = holds_text(column)
 
     def look_up(name: str) -> Operand:
         codes = dict.fromkeys(kept.get(positions[name], ()), np.empty(0, bool))
@@ -137,7 +138,7 @@ def _check_formulas(rule: ColumnRule, schema: Schema, kept: dict[int, tuple[Any,
                 if not formula.used:
                     bounds[key] = _constant(found, value, column)
             elif value == OBSERVED:
-                bounds[key] = rule.extremes[key == "above"]
+                bounds[key] = rule.observed_limit(key)
     for lower in {"min", "above"} & set(bounds):
         for upper in {"max", "below"} & set(bounds):
             room = bounds[upper] - bounds[lower]

@@ -168,3 +168,4 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "predictors": _names,
     "shift": _number,
 }
+KEYS = tuple(_READERS)

@@ -78,7 +78,10 @@ class Explanation:
         self._header, self._rows = given.take([]), described.rows(given, host)
         self._keys = None if described.keys is None else described.keys.read(self._rows.view)
         self._key_positions = [] if described.keys is None else described.keys.positions
-        self._values = self._rows.values()
+        self._values = values = self._rows.values()
+        if (censored := self._rows.censored) is not None:
+            self._censoring = censored.fit(values)
+            values[:, censored.columns] = censored.stand_ins(self._censoring, values)
         filled = described.rules.view(
             as_table(self.table).select(range(given.n_columns)), self._schema
         )
@@ -240,10 +243,12 @@ class Explanation:
     def _censored_draws(self) -> np.ndarray:
         """(draws, fills): values beyond a limit, from the model that filled them."""
         rng = np.random.default_rng(spawn_seeds(self._seed, 1, _CENSORED))
-        model, fills = self._rows.rules.censoring, self._fills
-        assert model is not None
-        drawn = (self._rows.draw_censored(fills.copy(), model, rng) for _ in range(_CENSORED_DRAWS))
-        return np.array([each[self._is_fill] for each in drawn], np.float64)
+        gaps, table, found = self._rows.censored, self._fills.copy(), []
+        assert gaps is not None
+        for _ in range(_CENSORED_DRAWS):
+            table[:, gaps.columns] = gaps.settled_draws(self._censoring, self._values, rng)
+            found.append(table[self._is_fill])
+        return np.array(found, np.float64)
 
     @cached_property
     def _guesses(self) -> np.ndarray:

@@ -14,6 +14,7 @@ from gpuimpute.imputation.filling import UNPLACED
 from gpuimpute.imputation.roles import ColumnRoles, Description
 from gpuimpute.parameters import check_count, checking_options
 from gpuimpute.progress import show_progress, warn_caller
+from gpuimpute.rules.enforcement import DrawStream
 from gpuimpute.rules.rows import EncodedRows, warn_of
 from gpuimpute.rules.written import RulesLike
 from gpuimpute.seeds import SeedLike, resolve_seed, spawn_seeds
@@ -162,11 +163,13 @@ def multiple_impute(
         get_backend(device, n_jobs, memory),
         resolve_seed(random_state),
     )
-    description = roles.describe(table).with_censoring(table, backend)
+    description = roles.describe(table)
     rows = description.rows(table, backend)
     roles.warn_of_skipped(description.schema, rows.view.gap_counts())
     description.warn_of_findings(table, backend)
-    values = rows.values()
+    values, censored = rows.values(), rows.censored
+    if censored is not None:
+        values[:, censored.columns] = censored.stand_ins(censored.fit(values), values)
     with show_progress(verbose):
         chains = Chains(
             backend,
@@ -183,7 +186,11 @@ def multiple_impute(
     draws, names = Draws(), [column.name for column in description.schema.modelled]
     draws.original, draws.inapplicable, draws.description, draws.seed = X, [], description, seed
     for drawn, own in zip(chains.tables(), spawn_seeds(seed, m, _CENSORED).tolist(), strict=True):
-        draws.append(rows.write(drawn, own))
+        if censored is not None:
+            rng = np.random.default_rng(own)
+            model = censored.fit(drawn, rng)
+            drawn[:, censored.columns] = censored.settled_draws(model, drawn, rng)
+        draws.append(rows.write(drawn, DrawStream(own)))
         draws.inapplicable.append({names[j]: at for j, at in rows.inapplicable.items()})
     warn_of(rows.notes)
     draws.convergence, draws.traces = _account(chains, description)

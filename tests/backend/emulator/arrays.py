@@ -24,6 +24,15 @@ ROUNDING_DIFFERS = {
     *("sum", "nansum", "mean", "nanmean", "var", "nanvar", "std", "nanstd", "cumsum", "prod"),
     *("dot", "matmul", "__matmul__", "einsum", "tensordot", "average"),
     *("log", "log1p", "log2", "exp", "expm1", "tanh", "arcsinh", "sinh"),
+    *("power", "__pow__", "__rpow__", "sin", "cos", "arctan2"),
+}
+# CuPy divides floats with a remainder by floor(x / y), where NumPy starts from fmod. So it makes
+# 2.0 // 0.2 ten, and NumPy nine.
+FLOORED = {
+    **dict.fromkeys(("floor_divide", "__floordiv__"), lambda x, y: np.floor(x / y)),
+    **dict.fromkeys(("mod", "remainder", "__mod__"), lambda x, y: x - np.floor(x / y) * y),
+    "__rfloordiv__": lambda y, x: np.floor(x / y),
+    "__rmod__": lambda y, x: x - np.floor(x / y) * y,
 }
 # CuPy's other new arrays are C-ordered, where NumPy's follow the layout of the inputs.
 KEEPS_ORDER = {
@@ -157,6 +166,10 @@ def _c_ordered(result, inputs):
 def _compute(name, function, args, kwargs):
     with np.errstate(all="ignore"):
         result = function(*args, **kwargs)
+        if name in FLOORED and not kwargs and np.result_type(result).kind == "f":
+            return FLOORED[name](*args)
+        if name in ("power", "__pow__") and np.ndim(args[1]) == 0 and args[1] == 2:
+            return result  # Rounding a square twice would make it worse than either device's.
         if name not in ROUNDING_DIFFERS or "out" in kwargs or np.result_type(result) != np.float64:
             return result
         wide = (arg.astype(np.longdouble) if isinstance(arg, np.ndarray) else arg for arg in args)
