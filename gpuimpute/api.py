@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from gpuimpute.imputation.base import Engine
-from gpuimpute.imputation.engines import ENGINES, make_engine
+from gpuimpute.imputation.engines import make_engine
 from gpuimpute.imputation.saving import load_imputer
 from gpuimpute.jobs import impute_dask
 from gpuimpute.parameters import checking_options
@@ -82,4 +82,4 @@ def load(
 
 def load_engine(path: str | os.PathLike[str], **computing: Any) -> Engine:
     """`load` for the command, which can do without scikit-learn."""
-    return load_imputer(path, ENGINES).set_params(**computing)
+    return load_imputer(path, only_engine=True).set_params(**computing)

@@ -6,19 +6,18 @@ and the command use an engine directly, and `transformer.py` makes a transformer
 
 from __future__ import annotations
 
-import inspect
-import os
-from dataclasses import KW_ONLY, fields
-from typing import Any, ClassVar, NamedTuple, Self
+from dataclasses import KW_ONLY
+from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from gpuimpute.backend import Backend, get_backend
+from gpuimpute.backend import Backend
 from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError
+from gpuimpute.imputation.base_engine import BaseEngine
 from gpuimpute.imputation.filling import Filled, run_stages, write_fills
 from gpuimpute.imputation.memory import check_fill, check_fit
 from gpuimpute.imputation.methods import (
@@ -28,9 +27,9 @@ from gpuimpute.imputation.methods import (
     fit_method,
     without_trial,
 )
-from gpuimpute.imputation.roles import ColumnRoles, Description
+from gpuimpute.imputation.roles import Description
 from gpuimpute.imputation.sampling import rows_to_fit
-from gpuimpute.imputation.saving import save_imputer
+from gpuimpute.imputation.saving import check_stages
 from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.stages.base import Learner, Stage, move
 from gpuimpute.imputation.stages.censoring import CensoringLearner
@@ -40,17 +39,16 @@ from gpuimpute.imputation.training import Training
 from gpuimpute.inspection.sample import listed
 from gpuimpute.inspection.series import better_from_neighbours
 from gpuimpute.io.styles import styles_in
-from gpuimpute.parameters import check_count, check_options, with_constructor
+from gpuimpute.parameters import check_count, with_constructor
 from gpuimpute.progress import show_progress, warn_caller
 from gpuimpute.rules.rows import EncodedRows
-from gpuimpute.rules.written import RulesLike, suggest
+from gpuimpute.rules.written import RulesLike
 from gpuimpute.seeds import SeedLike, resolve_seed
 from gpuimpute.settings import mention
 from gpuimpute.table import (
     MAX_COLUMNS,
     MAX_FIT_ROWS,
     Columns,
-    Schema,
     Table,
     TableLike,
     as_label_table,
@@ -58,7 +56,6 @@ from gpuimpute.table import (
     restore,
 )
 from gpuimpute.table.limits import check_limit
-from gpuimpute.table.records import is_records, records_table
 from gpuimpute.tags import Fields
 
 __all__ = ["Engine", "Filled"]
@@ -104,13 +101,13 @@ class SharedParameters:
     verbose: bool = False
 
 
-class Engine(SharedParameters):
+class Engine(BaseEngine, SharedParameters):
     """Fits a method and fills tables with it. A subclass adds its parameters and `learners`."""
 
-    method: ClassVar[str]  # its name in `gpuimpute.impute`
-    description_: Description
-    # How the fitted file spelled each column, so that new files are read and filled alike.
-    csv_styles_: dict[str, Fields] | None = None
+    stored_attributes = (
+        *BaseEngine.stored_attributes,
+        *("indicated_", "stages_", "forest_", "errors_", "history_", "unlike_"),
+    )
     _states_errors = True  # if nobody can read `errors_`, the rough fix needs no trial
 
     def learners(self, training: Training) -> list[Learner]:
@@ -150,18 +147,7 @@ class Engine(SharedParameters):
         """Fill a copy of `X` from the fitted state alone, and count the fills."""
         self._require_fitted()
         table = self._new_rows(X)
-        n_fitted = len(self.schema_.columns)
-        if table.n_columns != n_fitted and not (table.names and self.schema_.named):
-            raise InputError(
-                f"X has {table.n_columns} features, but {self.public_name} is expecting "
-                f"{n_fitted} features as input, which are matched by position"
-            )
         return self._write(self._fill(table, None, self._backend()))
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted imputer to a path or URL, atomically. `gpuimpute.load` reads it."""
-        self._require_fitted()
-        save_imputer(self, path)
 
     @staticmethod
     def upgrade(version: int, stored: Fields) -> Fields:
@@ -174,50 +160,14 @@ class Engine(SharedParameters):
             stored.setdefault("unlike_", stored["errors_"]["error"].rename("unlike") * np.nan)
         return stored
 
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return the constructor's arguments, by name."""
-        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
-
-    def set_params(self, **parameters: Any) -> Self:
-        """Change some of the constructor's arguments."""
-        check_options(f"method={self.method!r}", parameters, self.get_params())
-        vars(self).update(parameters)
-        return self
-
-    @property
-    def public_name(self) -> str:
-        """The class that users know this engine as, for messages and reports."""
-        return type(self).__name__.replace("Engine", "Imputer")
-
-    @property
-    def schema_(self) -> Schema:
-        return self.description_.schema
-
-    @property
-    def has_keys(self) -> bool:
-        """Whether it has groups or times, so that a row's fill depends on other rows."""
-        return self.group is not None or self.time is not None
-
-    @property
-    def _roles(self) -> ColumnRoles:
-        return ColumnRoles(**{role.name: getattr(self, role.name) for role in fields(ColumnRoles)})
+    def after_loading(self) -> None:
+        check_stages(self)
+        self.errors_.index = self.unlike_.index = self.description_.filled_names
+        self.history_.index.name = "pass"
 
     def _require_fitted(self) -> None:
         if not hasattr(self, "stages_"):
             raise InputError(f"this {self.public_name} has not been fitted to keep a model")
-
-    def _new_rows(self, X: TableLike) -> Table:
-        if not is_records(X):
-            return as_table(X)
-        names = [column.name for column in self.schema_.columns]
-        table = records_table(X, names)
-        if table.n_columns > len(names):  # a misspelt key must not pass for a gap
-            given = records_table(X).names or []
-            absent = [name for name in names if name not in given]
-            for key in (key for key in given if key not in names):
-                if hint := suggest(str(key).lower(), absent) or suggest(key, absent):
-                    raise InputError(f"the key {key!r} is not a fitted column{hint}")
-        return table
 
     def _stages_on(self, backend: Backend) -> list[Stage]:
         """`stages_` stays on the host, for storing. A copy stays on the last device used."""
@@ -226,9 +176,6 @@ class Engine(SharedParameters):
             stages = move(self.stages_, backend.to_device)
             _ON_DEVICE[self] = self.stages_, backend.place, stages
         return stages
-
-    def _backend(self) -> Backend:
-        return get_backend(self.device, self.n_jobs, self.memory)
 
     def _labels(self, table: Table, y: TableLike) -> Table | None:
         if not self.supervised or (y is None and self.target is not None):

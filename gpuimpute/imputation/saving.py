@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from gpuimpute._version import __version__
@@ -23,8 +23,6 @@ from gpuimpute.storage.packing import Packer, unpack
 from gpuimpute.table.schema import portable_name
 from gpuimpute.tags import class_of, tag_of, upgraded
 
-_FITTED = ("description_", "indicated_", "stages_", "seed_", "n_iter_", "forest_", "device_")
-_REPORTS = ("errors_", "history_", "unlike_")
 _OF_THE_MACHINE = ("device", "n_jobs", "memory", "verbose")
 
 
@@ -38,29 +36,30 @@ def save_imputer(imputer: Any, path: str | os.PathLike[str]) -> None:
         "tag": re.sub(" engine$", " imputer", tag),
         "version": version,
         "parameters": plain | {"rules": rules},
-        "fitted": {name: packer.pack(getattr(imputer, name)) for name in _FITTED + _REPORTS},
+        "fitted": {name: packer.pack(getattr(imputer, name)) for name in imputer.stored_attributes},
         "csv_styles": imputer.csv_styles_,
     }
     write_model(path, model, packer.arrays)
 
 
-def load_imputer(path: str | os.PathLike[str], engines: Mapping[str, type] | None = None) -> Any:
-    """Return the stored imputer, or only its engine if `engines` has one for its method."""
+def load_imputer(path: str | os.PathLike[str], only_engine: bool = False) -> Any:
+    """Return the stored imputer, or only its engine, which needs no scikit-learn."""
     model, arrays = read_model(path)
     try:
-        method = model["tag"].removesuffix(" imputer")
-        kind = (engines or {}).get(method) or class_of(model["tag"])
+        engine_tag = re.sub(" imputer$", " engine", model["tag"])
+        kind = class_of(engine_tag if only_engine else model["tag"])
         checks.require(model["tag"].endswith(" imputer"), "kind of model")
         imputer = kind(**{k: v for k, v in model["parameters"].items() if k not in _OF_THE_MACHINE})
         fitted = {name: unpack(item, arrays) for name, item in model["fitted"].items()}
         fitted = upgraded(kind, model["version"], fitted)
-        for name in _FITTED + _REPORTS:
+        for name in imputer.stored_attributes:
             setattr(imputer, name, list(item) if type(item := fitted[name]) is tuple else item)
         if model["csv_styles"] is not None:
             imputer.csv_styles_ = dict(model["csv_styles"])
-        _check(imputer)
-        imputer.errors_.index = imputer.unlike_.index = imputer.description_.filled_names
-        imputer.history_.index.name = "pass"
+        checks.check_type(imputer.description_, Description)
+        imputer.description_.check()
+        checks.check_whole(imputer.seed_, 0, 2**32 - 1, "seed")
+        imputer.after_loading()
     except MALFORMED as error:
         raise damaged(os.fspath(path), f"its content is inconsistent ({error})") from error
     return imputer
@@ -72,13 +71,10 @@ def _plain(parameter: Any) -> Any:
     return portable_name(parameter)
 
 
-def _check(imputer: Any) -> None:
+def check_stages(imputer: Any) -> None:
     """Raise ValueError, naming the part, unless `transform` is safe to run."""
     description = imputer.description_
-    checks.check_type(description, Description)
-    description.check()
     checks.check_positions(imputer.indicated_, len(description.schema.columns), "indicated columns")
-    checks.check_whole(imputer.seed_, 0, 2**32 - 1, "seed")
     checks.check_whole(getattr(imputer, "n_estimators", 1), 1, MAX_TREES, "n_estimators")
     checks.check_type(imputer.stages_, list)
     sources: set[Source] = set()
