@@ -29,6 +29,7 @@ OLD_NAMES = {
     "imputation.proximity_passes": "imputation.stages.proximity",
     "imputation.rough": "imputation.stages.rough",
     "imputation.work": "imputation.state",
+    "inspection.sample:Finding": "inspection.finding:Finding",
 }
 
 

@@ -22,6 +22,7 @@ def inspect(input: Input, *, output: Output = None, display: Display, reading: R
     import pyarrow as pa
 
     from gpuimpute.inspection import checks
+    from gpuimpute.inspection.finding import toml_lines
     from gpuimpute.io import access
     from gpuimpute.io.formats import open_reader
 
@@ -49,18 +50,18 @@ def inspect(input: Input, *, output: Output = None, display: Display, reading: R
     console = make_console(stderr=output == access.STREAM)
     if display.json:
         summary = {"input": reader.label, "n_rows_read": n_read, "n_rows_inspected": found.n_rows}
-        summary |= {"findings": list(map(vars, found.found)), "rules": found.rules}
+        summary |= {"findings": [each.as_dict() for each in found.found], "rules": found.rules}
         console.out(json.dumps(summary | {"warnings": warnings}, indent=2))
         return
-    first = "the first " * (n_read >= MOST_ROWS_READ)
-    some = f"{found.n_rows:,} of " * (found.n_rows < n_read)
+    first = "the first " if n_read >= MOST_ROWS_READ else ""
+    some = f"{found.n_rows:,} of " if found.n_rows < n_read else ""
     lead = (
         f"{len(found.found) or 'No'} finding(s) in {some}{first}{n_read:,} rows of {reader.label}."
     )
     console.print(printable(lead), style="bold")
     for finding in found.found:
         console.print(printable(f"{finding.column} ({finding.kind})"), style="bold")
-        for line in (finding.message, *checks.toml_lines(finding.rule)):
+        for line in (finding.full_message, *toml_lines(finding.rule)):
             console.print(printable(f"    {line}"), soft_wrap=True)
     if output not in (None, access.STREAM):
         console.print(printable(f"Wrote {output}. Edit it, then pass it to impute with --rules."))

@@ -36,7 +36,7 @@ from gpuimpute.imputation.stages.censoring import CensoringLearner
 from gpuimpute.imputation.stages.rough import RoughLearner
 from gpuimpute.imputation.state import ROUGH, FillState
 from gpuimpute.imputation.training import Training
-from gpuimpute.inspection.sample import listed
+from gpuimpute.inspection.finding import listed
 from gpuimpute.inspection.series import better_from_neighbours
 from gpuimpute.io.styles import styles_in
 from gpuimpute.parameters import check_count, with_constructor

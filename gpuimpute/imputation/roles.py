@@ -13,7 +13,7 @@ from gpuimpute.backend.types import Array
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.state import Layout
-from gpuimpute.inspection.checks import spoilers, warning_of
+from gpuimpute.inspection.checks import unanswered_findings, warning_of
 from gpuimpute.progress import warn_caller
 from gpuimpute.rules.binding import Binding
 from gpuimpute.rules.rows import EncodedRows
@@ -72,7 +72,7 @@ class Description:
     def findings(self, table: Table) -> list[str]:
         """What would spoil the fills of a table with the fitted columns, in their order."""
         view = self.rules.view(table, self.schema)
-        return spoilers(view, self.schema, self.rules, set(self.filled_columns))
+        return unanswered_findings(view, self.schema, self.rules, set(self.filled_columns))
 
     def warn_of_findings(self, table: Table, backend: Backend) -> None:
         with backend.stage("inspect"):

@@ -1,1 +1,1 @@
-"""What is odd about a table, and the rule that answers it."""
+"""Find what is odd about a table, and draft the rule that answers it."""

@@ -1,32 +1,24 @@
-"""A bounded sample of a table on the host, as the checks read it, and what they report."""
+"""Take a bounded sample of a table on the host, in the form that the checks read."""
 
 from __future__ import annotations
 
 import keyword
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gpuimpute.table import Table
-from gpuimpute.table.base import LABELS, NUMBERS, portable
+from gpuimpute.table.base import LABELS, NANOSECONDS, NUMBERS, portable
 
-_LEAST_ROWS = 200
-
-
-@dataclass(frozen=True)
-class Finding:
-    column: Any
-    kind: str
-    message: str
-    rule: dict[str, Any] = field(default_factory=dict)
+_LEAST_ROWS = 200  # however wide the table is, since fewer rows show nothing
 
 
-@dataclass(frozen=True)
-class Sampled:
-    """One column.
+@dataclass(frozen=True, eq=False)
+class SampledColumn:
+    """One column of the sample.
 
     Attributes
     ----------
@@ -73,11 +65,17 @@ class Sampled:
 
     @cached_property
     def words(self) -> list[str]:
-        """Of the name, in lower case: ``patientID`` and ``patient_id`` both end in "id"."""
+        """The name's words in lower case: ``patientID`` and ``patient_id`` both end in "id"."""
         return [w.lower() for w in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(self.name))]
 
     @property
+    def can_be_named(self) -> bool:
+        """Whether a formula can name the column. It has no escape for a backtick."""
+        return "`" not in str(self.name)
+
+    @property
     def in_formula(self) -> str:
+        """The name as a formula spells it."""
         name = str(self.name)
         return name if name.isidentifier() and not keyword.iskeyword(name) else f"`{name}`"
 
@@ -90,8 +88,17 @@ class Sampled:
             return str(np.datetime64(round(stored * 86_400), "s")).removesuffix("T00:00:00")
         return int(stored) if stored.is_integer() and abs(stored) < 2**53 else float(stored)
 
+    def without(self, written: list[Any]) -> SampledColumn:
+        """The column with gaps in place of some values, which are spelled as in a rule."""
+        distinct = self.tally[0]
+        if self.kind not in LABELS:  # Odd numbers lie at the ends, and spelling all is slow.
+            n_values = len(written)
+            distinct = np.concatenate([distinct[:n_values], distinct[-n_values:]])
+        odd = [value for value in distinct if self.value(value) in written]
+        return replace(self, values=np.where(np.isin(self.values, odd), np.nan, self.values))
 
-def take_sample(table: Table, most_rows: int, most_cells: int) -> list[Sampled]:
+
+def take_sample(table: Table, most_rows: int, most_cells: int) -> list[SampledColumn]:
     """The columns that have values, on random rows that keep their order."""
     size = min(most_rows, max(_LEAST_ROWS, most_cells // table.n_columns))
     if size < table.n_rows:
@@ -100,15 +107,11 @@ def take_sample(table: Table, most_rows: int, most_cells: int) -> list[Sampled]:
     return [column for column in columns if column.n_observed]
 
 
-def read_column(table: Table, position: int) -> Sampled:
+def read_column(table: Table, position: int) -> SampledColumn:
     cells, values = table.read(position), np.full(table.n_rows, np.nan)
     if cells.kind != "unsupported":
         values = table.to_host(cells.values).astype(np.float64)
-        values *= 1 if cells.kind in LABELS + NUMBERS else cells.tick / 86_400e9
+        if cells.kind not in LABELS + NUMBERS:
+            values *= cells.tick / NANOSECONDS["D"]
         values[table.to_host(cells.missing) | np.isinf(values)] = np.nan
-    return Sampled(table.name_of(position), position, cells.kind, values, cells.labels)
-
-
-def listed(values: Any) -> str:
-    shown = [repr(value) for value in values]
-    return ", ".join(shown[:5]) + ", ..." * (len(shown) > 5)
+    return SampledColumn(table.name_of(position), position, cells.kind, values, cells.labels)

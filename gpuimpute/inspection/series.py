@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gpuimpute.inspection.sample import Finding, Sampled, read_column
+from gpuimpute.inspection.finding import Finding
+from gpuimpute.inspection.sample import SampledColumn, read_column
 from gpuimpute.settings import mention
 from gpuimpute.table import Table
 from gpuimpute.table.base import LABELS
@@ -17,7 +18,7 @@ _STRETCH, _MOST_COLUMNS, _FEWEST_CELLS = 5000, 50, 50
 _CLEARLY = 0.5  # of the fill's error
 
 
-def keys(columns: list[Sampled]) -> Iterator[Finding]:
+def keys(columns: list[SampledColumn]) -> Iterator[Finding]:
     """A time, and the coarsest group within which it is nearly never repeated."""
     times = [
         c

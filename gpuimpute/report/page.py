@@ -57,12 +57,12 @@ def impute_report(
     table, completed = as_table(original), as_table(filled)
     completed = completed.select(range(min(table.n_columns, completed.n_columns)))
     description, schema = imputer.description_, imputer.schema_
-    spoilers = description.findings(table.select(align(table, schema)))
+    findings = description.findings(table.select(align(table, schema)))
     table, completed = (description.rules.view(each, schema) for each in (table, completed))
     distributions = tables.draw_distributions(table, [completed], schema)
     rows = _describe_columns(table, completed, imputer)
     verdict = _verdict(table, completed, rows)
-    sections = findings_section(spoilers, verdict)
+    sections = findings_section(findings, verdict)
     if rows:
         sections += [
             Section(
@@ -108,14 +108,14 @@ def impute_report(
     write_page(path, "Imputation report", verdict, sections, footer)
 
 
-def findings_section(spoilers: list[str], verdict: list[str]) -> list[Section]:
+def findings_section(findings: list[str], verdict: list[str]) -> list[Section]:
     """What may spoil the fills comes first, in the sections and in the `verdict`."""
-    if not spoilers:
+    if not findings:
         return []
-    verdict.insert(0, f"Check {count(len(spoilers), 'finding')} below before you use these fills.")
+    verdict.insert(0, f"Check {count(len(findings), 'finding')} below before you use these fills.")
     text = "No rule was applied for these. If one is true, pass its rule and fill the table again."
     return [
-        Section("What may spoil the fills", text, None, [{"finding": visible(s)} for s in spoilers])
+        Section("What may spoil the fills", text, None, [{"finding": visible(s)} for s in findings])
     ]
 
 

@@ -70,8 +70,15 @@ CASES = [
     ("v", (SIZE / OTHER**2).round(4), "formula", {"equals": "size / other ** 2"}, False),
     ("v", SIZE + OTHER, "formula", {"equals": "size + other"}, False),
     ("v", 2.54 * SIZE, "formula", {"equals": "2.54 * size"}, False),
-    ("size_max", SIZE + (SLACK := rng.exponential(size=N)), "order", {"min": "size"}, False),
-    ("v", SIZE + SLACK, "possible order", {"min": "size"}, False),
+    ("v", SIZE + rng.exponential(size=N), "order", {"min": "size"}, False),
+    (
+        "v",
+        SIZE + np.where(np.arange(N) == GAPS.argmin(), 0, rng.gamma(9, 0.2, N)),
+        "possible order",
+        {"min": "size"},
+        False,
+    ),
+    ("v", np.where(SMOKES, 0.5, 1.5), "two values", {"type": "category"}, False),
     ("v", np.where(SMOKES, np.nan, X + OTHER), "missing by design", None, False),
     ("v", AGE, "whole numbers", {"type": "integer"}, False),
 ]
