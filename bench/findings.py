@@ -93,7 +93,8 @@ def render(result: dict[str, Any], folder: Path) -> str:
         [["An ordinary run warns", listed(True)], ["Only `inspect` tells", listed(False)]],
     )
     found = ", ".join(f"{kind} {o['found']}/{o['n']}" for kind, o in result["planted"].items())
-    return f"{table}\n\nOf what `bench/planted.py` plants in these tables, it finds, as sure or as possible: {found}."
+    lead = "Of what `bench/planted.py` plants in these tables, it finds, as sure or as possible"
+    return f"{table}\n\n{lead}: {found}."
 
 
 if __name__ == "__main__":

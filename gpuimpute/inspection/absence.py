@@ -66,7 +66,7 @@ def absences(columns: list[SampledColumn]) -> Iterator[Finding]:
 
 
 def _finding(column: SampledColumn, cause: _Cause, columns: list[SampledColumn]) -> Finding:
-    n_gaps = np.count_nonzero(column.gaps & ~cause.column.gaps)
+    n_gaps = int(np.count_nonzero(column.gaps & ~cause.column.gaps))
     is_sure = cause.is_answer and cause.n_rows >= _NEARLY_ALL * n_gaps
     is_sure = is_sure and not _is_a_period(cause.rows, columns)
     kind = "does not apply" if is_sure else "missing by design"

@@ -220,7 +220,8 @@ def _finding(column: SampledColumn, codes: set[float], kind: str) -> Finding:
     written, rest = [column.value(code) for code in values[is_code]], values[~is_code]
     verb = "looks like" if kind == "code" else "may be"
     message = (
-        f"{listed(written)} in {counts[is_code].sum():,} row(s) {verb} a code for no answer: "
-        f"the other values run from {column.value(rest[0])} to {column.value(rest[-1])}."
+        f"{listed(written)}, in {counts[is_code].sum():,} of {counts.sum():,} cells checked, "
+        f"{verb} a code for no answer: the other values run from {column.value(rest[0])} to "
+        f"{column.value(rest[-1])}."
     )
     return Finding(column.name, kind, message, {"missing": written})

@@ -201,7 +201,7 @@ def _least_variance(logs: np.ndarray, powers: tuple[int, ...]) -> tuple[int, int
     among_parts, with_target = covariances[:-1, :-1], covariances[-1, :-1]
     variances = np.diag(among_parts)
     after_first = variances - 2 * with_target + covariances[-1, -1]
-    tries = []
+    tries: list[tuple[float, int, int, int]] = []
     for power in powers:
         left = after_first[:, None] + power**2 * variances + 2 * power * (among_parts - with_target)
         if power:
@@ -224,7 +224,7 @@ def _exceptions(target: np.ndarray, computed: np.ndarray) -> np.ndarray | None:
     misses, deviations = np.abs(target - computed), np.abs(target - np.median(target))
     is_exception = misses > 5 * _CLOSE * _spread(target)
     # In a column that is mostly 0, only the other rows are evidence.
-    n_telling = min(len(target), 2 * np.count_nonzero(deviations))
+    n_telling = min(len(target), 2 * int(np.count_nonzero(deviations)))
     is_close = np.median(misses) <= _CLOSE * np.median(deviations)
     return is_exception if is_close and is_exception.sum() <= _EXCEPTIONS * n_telling else None
 

@@ -24,7 +24,7 @@ def with_code(values, code, n_rows=30):
     return np.where(np.arange(len(values)) < n_rows, code, np.round(values, 1))
 
 
-@pytest.mark.parametrize("code", [-200, -(2**31), 888, 4711, -123.4])
+@pytest.mark.parametrize("code", [-200, -(2**31), 888, 4711, -234.5])
 def test_a_value_that_repeats_far_off_is_a_code_whatever_its_digits(rng, code):
     table = pd.DataFrame({"t": with_code(rng.normal(18, 9, N), code)})
     assert gi.inspect(table).rules == {"t": {"missing": [code]}}
