@@ -175,7 +175,7 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
     lists = {
         "Read as gaps": markers,
         "Passed through": passed,
-        "Not applicable, so left empty": counted("n_inapplicable"),
+        "Left empty by a rule": counted("n_inapplicable"),
         "Gaps that remain": left,
         "Gaps in rows unlike any that have the column, whose error is not known": unlike,
         "No donor, so filled with the median or mode": [] if rough else counted("n_fallback"),

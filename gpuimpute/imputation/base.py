@@ -33,6 +33,7 @@ from gpuimpute.imputation.saving import check_stages
 from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.stages.base import Learner, Stage, move
 from gpuimpute.imputation.stages.censoring import CensoringLearner
+from gpuimpute.imputation.stages.kinds import learners_of_kinds
 from gpuimpute.imputation.stages.rough import RoughLearner
 from gpuimpute.imputation.state import ROUGH, FillState
 from gpuimpute.imputation.training import Training
@@ -288,7 +289,8 @@ class Engine(BaseEngine, SharedParameters):
     def _fit_method(self, training: Training) -> FittedMethod:
         learners: list[Learner] = [RoughLearner()]
         if training.wanted.any():
-            learners = self.learners(training)
+            kinds = learners_of_kinds(self.description_.rules, self.schema_)
+            learners = [*self.learners(training), *kinds]
         if training.state.censored is not None:
             learners = [CensoringLearner(), *learners]
         if not self._states_errors and len(learners) == 1:

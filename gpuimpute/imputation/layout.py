@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuimpute.tags import stored
+from gpuimpute.tags import Fields, stored
 
 # A category of up to this many levels gets a probability for each level. More would cost a boosted
 # model for every further level.
 FEW_LEVELS = 8
 
 
-@stored("layout")
+@stored("layout", version=2)
 @dataclass(frozen=True)
 class Layout:
     """The p columns of the encoded matrix. All arrays are on the host."""
@@ -25,6 +25,24 @@ class Layout:
     label: int | None = None
     # (p, p) bool, indexed [target, predictor], as mice's predictor matrix. None allows every pair.
     allowed: np.ndarray | None = None
+    # (p,) float64: the encoded period of each column that goes round, and 0 for the others.
+    periods: np.ndarray | None = None
+    # (p,) int64. Columns that encode one value, as an angle and its cosine and sine do, are hidden
+    # together. They all name the one among them that leads, and any other column names itself.
+    leaders: np.ndarray | None = None
+
+    @staticmethod
+    def upgrade(version: int, fields: Fields) -> Fields:
+        """Version 1 had no kinds of column, which the defaults say."""
+        return fields
+
+    def misses(self, columns: np.ndarray | int, fills: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        """Return `fills` less `truth`. In a column that goes round, it is the shorter way."""
+        misses = fills - truth
+        if self.periods is None:
+            return misses
+        periods = self.periods[columns]
+        return misses - periods * np.rint(misses / np.where(periods > 0, periods, np.inf))
 
     @property
     def n_columns(self) -> int:
@@ -47,6 +65,10 @@ class Layout:
         permitted = self.predictors[predictors] & np.not_equal(targets, predictors)
         if self.allowed is not None:
             permitted = permitted & self.allowed[targets, predictors]
+        if self.leaders is not None:
+            # A draw of an angle's sine must suit that of its cosine. But were each drawn from the
+            # other, they would never leave their start.
+            permitted = permitted & np.not_equal(self.leaders[predictors], targets)
         return np.asarray(permitted)
 
     def predictors_of(self, target: int) -> np.ndarray:

@@ -63,6 +63,8 @@ def fit_method(learners: list[Learner], training: Training) -> FittedMethod:
     for learner, chosen in zip(learners, choices, strict=True):
         stages += learner.fit(training, chosen)
 
+    stages.sort(key=lambda stage: stage.takes_all_rows)  # A table's chunks are all filled first.
+
     held_out = trial.held_out()
     return FittedMethod(
         stages,

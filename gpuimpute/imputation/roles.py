@@ -1,8 +1,15 @@
-"""From the columns that a caller names to a description of the encoded matrix."""
+"""From the columns that a caller names to a description of the encoded matrix.
+
+`ColumnRoles` holds the parameters that name columns, and `describe` checks them against a table.
+The resulting `Description` is stored with a model. Fills, draws and explanations all encode a table
+through it. The matrix has the table's modelled columns, then those that the rules derive from them,
+and last a label that is given outside the table.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
@@ -11,14 +18,14 @@ import pandas as pd
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.errors import InputError
-from gpuimpute.imputation.series.order import Order
-from gpuimpute.imputation.state import Layout
+from gpuimpute.imputation.layout import Layout
 from gpuimpute.inspection.checks import unanswered_findings, warning_of
+from gpuimpute.models.order import Order
 from gpuimpute.progress import warn_caller
 from gpuimpute.rules.binding import Binding
 from gpuimpute.rules.rows import EncodedRows
 from gpuimpute.rules.ruleset import Rules
-from gpuimpute.rules.written import RulesLike
+from gpuimpute.rules.written import RulesLike, naming
 from gpuimpute.settings import mention
 from gpuimpute.storage import checks
 from gpuimpute.table import Column, Columns, Schema, Table, align, encode, infer_schema
@@ -26,9 +33,9 @@ from gpuimpute.table.base import LABELS, TIMES
 from gpuimpute.table.keys import KeyColumns
 from gpuimpute.tags import stored
 
+# A column may have only one of these roles, except that the target may be among those to fill.
 _EXCLUSIVE = ("group", "time", "ignore", "target", "columns")
-_MOST_GROUPS = 255  # levels that a tree tells apart
-_FLAG = Column(None, -1, "categorical", (False, True))
+_MOST_GROUPS = 255  # A tree tells no more levels apart, so more groups are of no use to it.
 NO_RULES = Rules()
 _LEFT_BECAUSE = {
     "empty": "Left empty, as they have no value to learn from: {}",
@@ -48,7 +55,7 @@ class Description:
     layout: Layout
     filled_columns: tuple[int, ...]  # of the matrix
     keys: KeyColumns | None = None
-    rules: Rules = NO_RULES  # they may add columns of flags to the matrix, after the table's own
+    rules: Rules = NO_RULES
 
     @property
     def filled_names(self) -> pd.Index:
@@ -61,18 +68,34 @@ class Description:
         wanted = self.layout.is_label.copy()
         wanted[list(self.filled_columns)] = True
         wanted[self.rules.censored] = False
+        for k, derived in self.rules.derived(self.schema).items():
+            wanted[k] = derived.replaces_sources and wanted[derived.sources].any()
+        wanted[list(self.rules.modelled_as(self.schema))] = False
         return wanted
 
+    def modelled_as(self, columns: Sequence[int]) -> list[int]:
+        """For each of the table's `columns`, the first column that models fill for it."""
+        replaced = self.rules.modelled_as(self.schema)
+        return [replaced.get(j, j) for j in columns]
+
     def rows(self, table: Table, backend: Backend) -> EncodedRows:
-        layout = self.layout
+        """Return `table` under the rules, ready to be encoded and to have its fills written."""
         return EncodedRows(
-            self.rules, self.schema, table, backend, self.filled_columns, layout.predictors_of
+            self.rules,
+            self.schema,
+            table,
+            backend,
+            self.filled_columns,
+            self.layout.predictors_of,
+            self.order,
         )
 
     def findings(self, table: Table) -> list[str]:
         """What would spoil the fills of a table with the fitted columns, in their order."""
         view = self.rules.view(table, self.schema)
-        return unanswered_findings(view, self.schema, self.rules, set(self.filled_columns))
+        return unanswered_findings(
+            view, self.schema, self.rules, set(self.filled_columns), self.keys
+        )
 
     def warn_of_findings(self, table: Table, backend: Backend) -> None:
         with backend.stage("inspect"):
@@ -80,6 +103,7 @@ class Description:
                 warn_caller(warning_of(lines))
 
     def order(self, rows: EncodedRows) -> Order | None:
+        """The order of the rows by group and time, or None if they have neither."""
         if self.keys is None or not rows.view.n_rows:
             return None
         with rows.backend.stage("neighbours"):
@@ -104,21 +128,21 @@ class Description:
             checks.check_type(keys, KeyColumns)
             checks.check_positions(keys.positions, len(self.schema.columns), "group and time")
             checks.require(type(keys.origin) is int and type(keys.look_ahead) is bool, "time")
-        columns = [*self.schema.modelled, *[_FLAG] * len(self.rules.condition_groups)]
-        labels = self.label_schema
-        if labels is not None:
+        _require_time(self.rules, keys)
+        if (labels := self.label_schema) is not None:
             checks.require(len(labels.columns) == len(labels.modelled) == 1, "label")
-            columns += labels.modelled
         checks.check_type(self.layout, Layout)
-        for name in ("n_levels", "lows", "highs"):
-            found, derived = getattr(self.layout, name), getattr(_layout(columns, [], None), name)
-            checks.check_array(found, derived.dtype, derived.shape, name)
-            checks.require((found == derived).all(), name)
-        checks.check_array(self.layout.predictors, bool, (len(columns),), "predictors")
+        expected = _make_layout(self.schema, self.rules, labels, informing=set(), target=None)
+        for name in ("n_levels", "lows", "highs", "periods", "leaders"):
+            found, wanted = getattr(self.layout, name), getattr(expected, name)
+            if wanted is not None:
+                checks.check_array(found, wanted.dtype, wanted.shape, name)
+            checks.require(np.array_equal(found, wanted), name)
+        width, label = expected.n_columns, self.layout.label
+        checks.check_array(self.layout.predictors, bool, (width,), "predictors")
         if self.layout.allowed is not None:
-            checks.check_array(self.layout.allowed, bool, (len(columns),) * 2, "predictors")
-        label = self.layout.label
-        checks.check_positions([] if label is None else [label], len(columns), "label")
+            checks.check_array(self.layout.allowed, bool, (width, width), "predictors")
+        checks.check_positions([] if label is None else [label], width, "label")
         checks.check_positions(self.filled_columns, len(self.schema.modelled), "filled columns")
 
 
@@ -148,6 +172,7 @@ class ColumnRoles:
             )
 
     def locate(self, table: Table, parameter: str) -> list[int] | None:
+        """The positions of the columns that a parameter names, or None if it was not given."""
         wanted = getattr(self, parameter)
         return None if wanted is None else table.locate(wanted, parameter)
 
@@ -182,38 +207,38 @@ class ColumnRoles:
         return binding, KeyColumns.of(binding.view, groups, time, bool(self.look_ahead))
 
     def describe(self, table: Table, labels: Table | None = None) -> Description:
+        """Decide what each column of `table` is. `labels` is a label outside the table."""
         binding, keys = self.bind(table)
-        categorical, to_fill, predictors, target = (
-            self.locate(table, name) for name in ("categorical", "columns", "predictors", "target")
+        categorical, to_fill, predictors = (
+            self.locate(table, name) for name in ("categorical", "columns", "predictors")
         )
-        named = {*(to_fill or ()), *(predictors or ()), *(target or ()), *(categorical or ())}
+        targets = self.locate(table, "target") or []
+        target = targets[0] if targets else None
         unused, key_positions = self.unused(table), [] if keys is None else keys.positions
-        types = {} if keys is None else _key_types(binding.view, keys)
+        key_types = {} if keys is None else _key_types(binding.view, keys)
         rules, schema = binding.finish(
-            ignore=unused | set(key_positions).difference(types),
-            keep=named,
-            types=types,
+            ignore=unused | set(key_positions).difference(key_types),
+            keep={*(to_fill or ()), *(predictors or ()), *(categorical or ()), *targets},
+            types=key_types,
             categorical=categorical,
-            label=target[0] if target else None,
+            label=target,
         )
-        columns = list(schema.modelled)
-        positions = [column.position for column in columns]
-        unfilled = {*unused, *key_positions, *(r.position for r in rules.columns if not r.fill)}
-        wanted = set(positions if to_fill is None else to_fill + (target or [])) - unfilled
-        informing = set(positions if predictors is None else predictors + (target or [])) - unused
-        informs = [at in informing for at in positions]
-        informs += [any(informs[j] for j in group) for group in rules.condition_groups]
-        columns += [_FLAG] * len(rules.condition_groups)
-        label = positions.index(target[0]) if target and target[0] in positions else None
+        _require_time(rules, keys)
+        if keys is not None and rules.having("max_gap"):
+            _check_units_of_gaps(rules, keys.counts_seconds(binding.view))
+
+        positions = [column.position for column in schema.modelled]
+        informing = set(positions if predictors is None else predictors + targets) - unused
         label_schema = None if labels is None else infer_schema(labels, keep=[0], label=0)
-        if label_schema is not None and label_schema.modelled:
-            label = len(columns)
-            columns.append(label_schema.modelled[0])
-            informs.append(True)
-        if label is None and (target or labels is not None):
+        layout = _make_layout(schema, rules, label_schema, informing, target)
+        if layout.label is None and (targets or labels is not None):
             raise InputError("the target has no value to learn from: it needs classes or numbers")
-        layout = replace(_layout(columns, informs, label), allowed=rules.allowed(len(columns)))
-        filled = tuple(j for j, at in enumerate(positions) if at in wanted)
+        if layout.label in rules.modelled_as(schema):
+            raise InputError(f"the column in {mention('target')} cannot have period or one_of")
+
+        unfilled = {*unused, *key_positions, *(r.position for r in rules.columns if not r.fill)}
+        wanted = set(positions if to_fill is None else to_fill + targets) - unfilled
+        filled = tuple(j for j, position in enumerate(positions) if position in wanted)
         return Description(schema, label_schema, layout, filled, keys, rules)
 
     def warn_of_skipped(self, schema: Schema, gap_counts: np.ndarray) -> None:
@@ -241,11 +266,52 @@ def _key_types(table: Table, keys: KeyColumns) -> dict[int, bool]:
     return types
 
 
-def _layout(columns: list[Column], informs: list[bool], label: int | None) -> Layout:
+def _require_time(rules: Rules, keys: KeyColumns | None) -> None:
+    for rule in rules.by_column.values():
+        for key, value in rule.given(("monotone", "max_gap")):
+            with naming(rule.name, key, value):
+                if keys is None or keys.time is None:
+                    raise InputError(f"it needs {mention('time')}, to order the rows")
+
+
+def _check_units_of_gaps(rules: Rules, has_dates: bool) -> None:
+    """A bare number beside dates could mean rows, seconds or days, so it is not guessed at."""
+    for rule in (rules.by_column[j] for j in rules.having("max_gap")):
+        with naming(rule.name, "max_gap", rule.max_gap):
+            if has_dates and not isinstance(rule.max_gap, str):
+                raise InputError("the rows are ordered by dates; write a duration, such as '6h'")
+            if not has_dates and isinstance(rule.max_gap, str):
+                raise InputError("the rows are ordered by numbers; write a number in their units")
+
+
+def _make_layout(
+    schema: Schema, rules: Rules, labels: Schema | None, informing: set[int], target: int | None
+) -> Layout:
+    """`informing` and `target` are positions in the table. `labels` is a label outside it."""
+    derived, replaced = rules.derived(schema), rules.modelled_as(schema)
+    columns: list[Column] = [*schema.modelled, *(one.column for one in derived.values())]
+    informs = [column.position in informing for column in schema.modelled]
+    informs += [any(informs[j] for j in one.sources) for one in derived.values()]
+    label = next((j for j, c in enumerate(schema.modelled) if c.position == target), None)
+    if labels is not None and labels.modelled:
+        label = len(columns)
+        columns.append(labels.modelled[0])
+        informs.append(True)
+
+    predictors, leaders = np.array(informs, bool), np.arange(len(columns))
+    predictors[list(replaced)] = False
+    leaders[list(replaced)] = list(replaced.values())
+    periods = np.zeros(len(columns))
+    for circle in rules.circles(schema):
+        periods[circle.j] = circle.period * circle.column.factor
+        leaders[circle.cosine + 1] = circle.cosine
     return Layout(
         n_levels=np.array([len(column.levels) for column in columns], np.int32),
         lows=np.array([column.low for column in columns], np.float64),
         highs=np.array([column.high for column in columns], np.float64),
-        predictors=np.array(informs, bool),
+        predictors=predictors,
         label=label,
+        allowed=rules.allowed(schema, len(columns)),
+        periods=periods if periods.any() else None,
+        leaders=leaders if replaced else None,
     )

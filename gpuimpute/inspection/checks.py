@@ -19,10 +19,18 @@ from gpuimpute.inspection.finding import (
     merge_causes,
 )
 from gpuimpute.inspection.formulas import formulas
+from gpuimpute.inspection.kinds import (
+    SortedRows,
+    angles,
+    mostly_zero,
+    one_hot_sets,
+    running_totals,
+    series_kinds,
+)
 from gpuimpute.inspection.meanings import odd_meanings
 from gpuimpute.inspection.orders import orders
 from gpuimpute.inspection.result import Inspection
-from gpuimpute.inspection.sample import SampledColumn, take_sample
+from gpuimpute.inspection.sample import SampledColumn, sample_rows, take_sample
 from gpuimpute.inspection.series import keys
 from gpuimpute.inspection.values import odd_values
 from gpuimpute.parameters import checking_options
@@ -31,6 +39,7 @@ from gpuimpute.rules.rule import ColumnRule
 from gpuimpute.rules.ruleset import Rules
 from gpuimpute.settings import mention
 from gpuimpute.table import Column, Schema, Table, TableLike, as_table
+from gpuimpute.table.keys import KeyColumns
 
 _NOT_QUANTITIES = ("identifier", "row number", "time as number", "stray word")
 # A larger sample finds rarer things. An ordinary run takes a small one, as every fit pays for it.
@@ -78,6 +87,11 @@ def _all_findings(columns: list[SampledColumn]) -> list[Finding]:
 
     not_quantities = {finding.column for finding in found if finding.kind in _NOT_QUANTITIES}
     quantities = [column for column in columns if column.name not in not_quantities]
+    # An angle or a member of a set can have no bounds and no formula.
+    with_kind = [*angles(quantities), *one_hot_sets(quantities)]
+    found += with_kind
+    names_with_kind = {finding.column for finding in with_kind}
+    quantities = [column for column in quantities if column.name not in names_with_kind]
     found += unordered_codes(quantities)
     derived = list(formulas(quantities))
     found += derived
@@ -87,7 +101,9 @@ def _all_findings(columns: list[SampledColumn]) -> list[Finding]:
     # A column with a formula needs no bounds, and would only repeat those of its parts.
     derived_names = {finding.column for finding in derived}
     found += orders([column for column in quantities if column.name not in derived_names])
-    found += keys(columns)
+    found += mostly_zero([column for column in quantities if column.name not in derived_names])
+    proposed = list(keys(columns))
+    found += [*proposed, *series_kinds(columns, proposed)]
     return found
 
 
@@ -125,7 +141,11 @@ def _without_circles(found: list[Finding]) -> Iterator[Finding]:
 
 
 def unanswered_findings(
-    view: Table, schema: Schema, rules: Rules, filled: Collection[int]
+    view: Table,
+    schema: Schema,
+    rules: Rules,
+    filled: Collection[int],
+    key_columns: KeyColumns | None,
 ) -> list[str]:
     """Describe what would harm the fills of `view`, unless its rules or its types answer it.
 
@@ -134,12 +154,18 @@ def unanswered_findings(
     modelled = {column.position: column for column in schema.modelled}
     filled_positions = {schema.modelled[j].position for j in filled}
     with np.errstate(all="ignore"):
+        view = sample_rows(view, _QUICK_ROWS, _QUICK_CELLS)
         sample = take_sample(view, _QUICK_ROWS, _QUICK_CELLS)
         columns = [column for column in sample if column.position in modelled]
         to_fill = [c for c in columns if c.n_gaps and c.position in filled_positions]
         found = [each for each in _value_findings(columns) if each.kind in HARM_ANY_FILL]
         own = [finding for column in to_fill for finding in odd_meanings(column)]
         own += absences(columns)
+        own += angles([column for column in to_fill if not modelled[column.position].levels])
+        if any(column.n_distinct == 2 for column in to_fill):
+            own += one_hot_sets(columns)
+        if key_columns is not None and key_columns.time is not None:
+            own += running_totals(to_fill, SortedRows(key_columns.read(view)))
     names_to_fill = {column.name for column in to_fill}
     found += [each for each in own if each.kind in HARM_OWN_FILL and each.column in names_to_fill]
 

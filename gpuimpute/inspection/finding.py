@@ -14,7 +14,15 @@ from typing import Any
 # These kinds harm the fills of every column, so an ordinary run always warns of them.
 HARM_ANY_FILL = ("code", "wild value", "stand-in")
 # These harm only the column's own fills, so a run warns when that column is filled.
-HARM_OWN_FILL = ("does not apply", "identifier", "time as number", "notes")
+HARM_OWN_FILL = (
+    "does not apply",
+    "identifier",
+    "time as number",
+    "notes",
+    "angle",
+    "one-hot set",
+    "running total",
+)
 WARNED_OF = HARM_ANY_FILL + HARM_OWN_FILL
 # Only someone who knows the data can confirm these kinds, so their rules are offered, not drafted.
 DOUBTFUL = (
@@ -24,6 +32,9 @@ DOUBTFUL = (
     "possible category",
     "missing by design",
     "total of answers",
+    "possible running total",
+    "mostly zero",
+    "long outage",
 )
 _MOST_LISTED = 5
 

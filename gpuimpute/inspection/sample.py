@@ -98,11 +98,17 @@ class SampledColumn:
         return replace(self, values=np.where(np.isin(self.values, odd), np.nan, self.values))
 
 
-def take_sample(table: Table, most_rows: int, most_cells: int) -> list[SampledColumn]:
-    """The columns that have values, on random rows that keep their order."""
+def sample_rows(table: Table, most_rows: int, most_cells: int) -> Table:
+    """Random rows of the table, which keep their order."""
     size = min(most_rows, max(_LEAST_ROWS, most_cells // table.n_columns))
-    if size < table.n_rows:
-        table = table.take(np.sort(np.random.default_rng(0).choice(table.n_rows, size, False)))
+    if size >= table.n_rows:
+        return table
+    return table.take(np.sort(np.random.default_rng(0).choice(table.n_rows, size, False)))
+
+
+def take_sample(table: Table, most_rows: int, most_cells: int) -> list[SampledColumn]:
+    """The columns that have values, on the rows of `sample_rows`."""
+    table = sample_rows(table, most_rows, most_cells)
     columns = (read_column(table, position) for position in range(table.n_columns))
     return [column for column in columns if column.n_observed]
 

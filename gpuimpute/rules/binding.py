@@ -1,4 +1,4 @@
-"""From written rules to the columns of one table."""
+"""Bind written rules to the columns of one table, and infer the table's schema under them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from gpuimpute.progress import warn_caller
 from gpuimpute.rules.formula import holds_text, steps_a_day
 from gpuimpute.rules.rule import BOUNDS, FORMULAS, ColumnRule
 from gpuimpute.rules.ruleset import Rules
+from gpuimpute.rules.validation import clash
 from gpuimpute.rules.view import RuledTable, as_number, holds, parse_times
 from gpuimpute.rules.written import EVERY, MAX_DECIMALS, RulesLike, naming, read_rules, suggest
 from gpuimpute.table import Column, Schema, Table, infer_schema
@@ -23,99 +24,130 @@ from gpuimpute.table.base import LABELS, NUMBERS, TIMES, portable
 from gpuimpute.table.inference import is_numeral
 from gpuimpute.table.schema import portable_name
 
-# Whether these suit a column is known once its type is.
-_BY_TYPE = (*BOUNDS, "shift", "decimals")
+# "*" gives these keys only to columns of numbers, which are known once the schema is.
+_FOR_NUMBERS = (*BOUNDS, "shift", "decimals", "period", "monotone", "estimate")
+_NOT_FOR_EVERY = ("equals", "one_of")
 
 
 class Binding:
-    """Rules on their way to a table. Those that need its schema are checked by `finish`."""
+    """Rules on their way to a table.
+
+    The constructor finds the columns that the rules name. That is enough for `view`, through which
+    the schema is inferred. `finish` then adds what needs the schema, and checks the rules.
+
+    Attributes
+    ----------
+    rules : dict
+        The rule of each position in the table that has one.
+    """
 
     def __init__(self, rules: RulesLike, table: Table, ignored: Collection[int] = ()) -> None:
         written, self.table = read_rules(rules), table
-        self.rules: dict[int, ColumnRule] = {}
-        self._positions: dict[str, list[int]] = {}
-        for position in range(table.n_columns * bool(written)):
-            for name in {str(table.name_of(position)), *[f"x{position}"] * (table.names is None)}:
-                self._positions.setdefault(name, []).append(position)
+        self._positions = _positions_by_name(table) if written else {}
         self._every = written.pop(EVERY, {})
-        if "equals" in self._every:
-            raise InputError("the rule equals is for one column, and cannot be given for '*'")
+        for key in _NOT_FOR_EVERY:
+            if key in self._every:
+                raise InputError(
+                    f"the rule {key} is for named columns, and cannot be given for '*'"
+                )
         self._own = {at: keys for name, keys in written.items() for at in self._locate(name)}
-        self._common = self._bind(EVERY, -1, self._every)
-        general = set(range(table.n_columns)).difference(ignored) if self._every else set()
-        for position in sorted({*self._own, *general}):
-            shared = self._suiting(position) if position in general else {}
+        # The columns that a formula of "*" names are exempt from it, or they would need themselves.
+        self._named_by_every = {at for _, at in self._bind(EVERY, -1, self._every).parts}
+
+        self.rules: dict[int, ColumnRule] = {}
+        covered = set(range(table.n_columns)).difference(ignored) if self._every else set()
+        for position in sorted({*self._own, *covered}):
+            shared = self._suiting_cells(position) if position in covered else {}
             keys = shared | self._own.get(position, {})
             self.rules[position] = self._read_as_numbers(self._bind(None, position, keys))
-        self._in_order()
+        self._in_order()  # A circle is refused before any work.
 
     @property
     def view(self) -> Table:
+        """The table as the rules read it."""
         return RuledTable(self.table, self.rules) if self.rules else self.table
 
     @cached_property
     def parts(self) -> set[int]:
-        """The columns that formulas name."""
-        return {at for rule in (self._common, *self.rules.values()) for _, at in rule.parts}
+        """The positions of the columns that formulas name."""
+        return self._named_by_every | {at for rule in self.rules.values() for _, at in rule.parts}
 
     def finish(
         self, ignore: Collection[int], keep: Collection[int], types: dict[int, bool], **options: Any
     ) -> tuple[Rules, Schema]:
         """Return the checked rules, and the schema. The arguments are those of `infer_schema`."""
-        types = types | {at: r.type == "category" for at, r in self.rules.items() if r.type}
+        types = types | {at: True for at, rule in self.rules.items() if rule.one_of}
+        types |= {at: rule.type == "category" for at, rule in self.rules.items() if rule.type}
         ignore, keep = set(ignore) - self.parts, {*keep, *self.parts}
         schema = infer_schema(self.view, ignore=ignore, keep=keep, types=types, **options)
         if not self.rules:
             return Rules(), schema
-        columns, named = list(schema.columns), {at for _, at in self._common.parts}
+
         for position in self.parts.difference(self.rules):
             self.rules[position] = self._bind(None, position, {})
-        styles = styles_in(self.table.native) or {}
+        columns = list(schema.columns)
         for position, rule in self.rules.items():
-            column = columns[position]
-            if column.reason == "empty" and rule.equals is not None:
-                column = Column(column.name, position, "float", minimum=0.0, maximum=0.0)
-            if position not in named and (shared := self._suiting_type(column)):
-                own = self._bind(None, position, shared | self._own.get(position, {}))
-                added = {key: getattr(own, key) for key in shared}
-                rule = replace(rule, **added, parts=tuple(dict(rule.parts + own.parts).items()))
-            if column.kind == "float" and rule.decimals is None and rule.type == "integer":
-                rule = replace(rule, decimals=0)
-            elif column.kind == "float" and rule.decimals is None and column.name in styles:
-                # A fill that is rounded only when it is written could end past a bound.
-                typed, tied = styles[column.name]["decimals"], position in self.parts
-                if (rule.sets_values or tied) and typed is not None and typed <= MAX_DECIMALS:
-                    rule = replace(rule, decimals=typed)
-            extremes = float(column.minimum), float(column.maximum)
-            self.rules[position] = replace(rule, extremes=extremes)
-            columns[position] = column
+            columns[position] = column = _fillable(columns[position], rule)
+            self.rules[position] = self._completed(rule, column)
         modelled = tuple(column.position for column in columns if not column.reason)
         rules = Rules(self._in_order(), modelled)
         rules.check(Schema(tuple(columns), schema.named))
         for rule in rules.columns:
             self._warn_of_absent_levels(rule, columns)
+            _warn_of_several_turns(rule, columns[rule.position])
             columns[rule.position] = _widened(columns[rule.position], rule)
         return rules, Schema(tuple(columns), schema.named)
 
-    def _locate(self, name: Any, rule: bool = True) -> list[int]:
+    def _completed(self, rule: ColumnRule, column: Column) -> ColumnRule:
+        """Add to a rule what depends on its column's type and values."""
+        if shared := self._suiting_numbers(column):
+            both = self._bind(None, rule.position, shared | self._own.get(rule.position, {}))
+            added = {key: getattr(both, key) for key in shared}
+            rule = replace(rule, **added, parts=tuple(dict(rule.parts + both.parts).items()))
+        if column.kind == "float" and rule.decimals is None:
+            rule = replace(rule, decimals=self._implied_decimals(rule, column))
+        if rule.one_of is not None and column.levels:
+            cells = self.view.read(rule.position)
+            n_ones = int(holds(cells, [1], self.table.xp).sum())
+            rule = replace(rule, share_of_ones=n_ones / int((~cells.missing).sum()))
+        return replace(rule, extremes=(float(column.minimum), float(column.maximum)))
+
+    @cached_property
+    def _styles(self) -> dict[str, dict[str, Any]]:
+        return styles_in(self.table.native) or {}
+
+    def _implied_decimals(self, rule: ColumnRule, column: Column) -> int | None:
+        """A fill that was rounded only when a file is written could end past a bound."""
+        if rule.type == "integer":
+            return 0
+        style = self._styles.get(column.name)
+        if style is None or not (rule.sets_values or rule.position in self.parts):
+            return None
+        decimals: int | None = style["decimals"]
+        return decimals if decimals is not None and decimals <= MAX_DECIMALS else None
+
+    def _locate(self, name: Any, prefix: str = "rules: ") -> list[int]:
+        """The positions of the columns that have this name, or else of the one at this number."""
         if str(name) in self._positions:
             return self._positions[str(name)]
         if isinstance(name, int | np.integer) and 0 <= name < self.table.n_columns:
             return [int(name)]
         raise InputError(
-            f"{'rules: ' * rule}there is no column {name!r}{suggest(name, self._positions)}; "
+            f"{prefix}there is no column {name!r}{suggest(name, self._positions)}; "
             f"{self.table._choices()}"
         )
 
     def _bind(self, name: Any, position: int, keys: dict[str, Any]) -> ColumnRule:
+        """Make the rule of a column, with the position of each column that it names."""
         name, keys = name or portable_name(self.table.name_of(position)), dict(keys)
         if both := set(keys.get("missing", ())) & set(keys.get("keep", ())):
             raise InputError(f"the rule for {name!r} lists {both.pop()!r} as missing and as keep")
         if "predictors" in keys:
             with naming(name, "predictors", list(keys["predictors"])):
-                found = (at for item in keys["predictors"] for at in self._locate(item, False))
+                found = (at for item in keys["predictors"] for at in self._locate(item, ""))
                 keys["predictors"] = tuple(dict.fromkeys(found))
         texts = [keys[key] for key in FORMULAS if isinstance(keys.get(key), str)]
+        # A formula that is exactly a column's name needs no backticks, however odd the name is.
         whole = tuple(
             (text, 0) for text in texts if text in self._positions and not is_numeral(text)
         )
@@ -123,26 +155,23 @@ class Binding:
         for key, formula in rule.formulas.items():
             with naming(name, key, keys[key]):
                 for part in formula.used:
-                    parts[part], *others = self._locate(part, False)
+                    parts[part], *others = self._locate(part, "")
                     if others:
                         raise InputError(f"several columns are called {part!r}")
         return replace(rule, parts=tuple(parts.items()))
 
-    def _suiting(self, position: int) -> dict[str, Any]:
+    def _suiting_cells(self, position: int) -> dict[str, Any]:
         """The keys of "*" that suit a column, as far as its cells tell."""
-        keys = {key: value for key, value in self._every.items() if key not in _BY_TYPE}
+        keys = {key: value for key, value in self._every.items() if key not in _FOR_NUMBERS}
         own = self._own.get(position, {})
         for key, other in (("missing", "keep"), ("keep", "missing")):
             if key in keys:
                 keys[key] = tuple(code for code in keys[key] if code not in own.get(other, ()))
-        if position in dict(self._common.parts).values():
+        if position in self._named_by_every:
             keys.pop("only_if", None)
         if "type" in keys or "format" in keys:
-            cells = self.table.read(position)
-            if (
-                cells.kind not in NUMBERS + LABELS * (keys.get("type") == "category")
-                or "format" in own
-            ):
+            suited_kinds = NUMBERS + LABELS if keys.get("type") == "category" else NUMBERS
+            if self.table.read(position).kind not in suited_kinds or "format" in own:
                 keys.pop("type", None)
             labels = self._labels(position, (keys | own).get("missing", ()))
             if "format" in keys and (
@@ -151,10 +180,15 @@ class Binding:
                 del keys["format"]
         return keys
 
-    def _suiting_type(self, column: Column) -> dict[str, Any]:
-        if column.kind not in NUMBERS or "equals" in self._own.get(column.position, {}):
+    def _suiting_numbers(self, column: Column) -> dict[str, Any]:
+        """The keys of "*" that suit a column of numbers, and that its own keys do not exclude."""
+        own = self._own.get(column.position, {})
+        if column.kind not in NUMBERS or "equals" in own or column.position in self._named_by_every:
             return {}
-        return {key: value for key, value in self._every.items() if key in _BY_TYPE}
+        keys = [key for key in self._every if key in _FOR_NUMBERS]
+        return {
+            key: self._every[key] for key in keys if not any(clash(key, other) for other in own)
+        }
 
     def _labels(self, position: int, codes: tuple[Any, ...]) -> list[Any]:
         """The distinct values of a column of text, but for `codes`."""
@@ -177,6 +211,7 @@ class Binding:
         return replace(rule, type="integer" if whole else "number")
 
     def _in_order(self) -> tuple[ColumnRule, ...]:
+        """The rules, each after those of the columns that it names."""
         graph = {at: [part for _, part in rule.parts] for at, rule in self.rules.items()}
         try:
             order = list(TopologicalSorter(graph).static_order())
@@ -202,15 +237,51 @@ class Binding:
                 )
 
 
+def _positions_by_name(table: Table) -> dict[str, list[int]]:
+    """The columns of an array have no names, so formulas call them x0, x1 and so on."""
+    found: dict[str, list[int]] = {}
+    for position in range(table.n_columns):
+        found.setdefault(str(table.name_of(position)), []).append(position)
+        if table.names is None:
+            found[f"x{position}"] = [position]
+    return found
+
+
+def _fillable(column: Column, rule: ColumnRule) -> Column:
+    """Let a column take the fills that its rule can give, though no observed cell has them."""
+    if column.reason == "empty" and rule.equals is not None:
+        return Column(column.name, column.position, "float", minimum=0.0, maximum=0.0)
+    if rule.one_of is not None and len(column.levels) == 1:
+        (level,) = column.levels
+        if as_number(level) in (0, 1):
+            return replace(column, levels=(level, type(level)(1 - int(as_number(level)))))
+    return column
+
+
+def _warn_of_several_turns(rule: ColumnRule, column: Column) -> None:
+    least, greatest = rule.extremes
+    if rule.period is not None and greatest - least > rule.period * steps_a_day(column) * 1.001:
+        warn_caller(
+            f"The values of {rule.name!r} span more than one turn of {rule.describe('period')}. "
+            "Check the period, and whether some of the values are codes"
+        )
+
+
 def _widened(column: Column, rule: ColumnRule) -> Column:
-    """Let the model reach past the observed range, towards `min` and `max`."""
-    if column.levels or column.reason:
+    """Let the model reach past the observed range, towards a constant `min` and `max`."""
+    width = column.maximum - column.minimum
+    if column.levels or column.reason or width >= 2**53:
         return column
-    ends, width = [column.minimum, column.maximum], column.maximum - column.minimum
-    for side, key in enumerate(("min", "max")):
-        if (formula := rule.formulas.get(key)) and not formula.used and width < 2**53:
-            bound = float(formula.evaluate(dict.__getitem__, np, column)) * steps_a_day(column)  # type: ignore[arg-type]
-            # Further out, the observed values would be left too little of the encoded scale.
-            reach = np.clip((bound - ends[side]) * (2 * side - 1), 0, width)
-            ends[side] += type(ends[side])(reach) * (2 * side - 1)
-    return replace(column, minimum=ends[0], maximum=ends[1])
+
+    def room_towards(key: str, end: Any, direction: int) -> Any:
+        if (formula := rule.formulas.get(key)) is None or formula.used:
+            return 0
+        bound = formula.constant_value(column) * steps_a_day(column)
+        # Further out, the observed values would be left too little of the encoded scale.
+        return type(end)(np.clip((bound - end) * direction, 0, width))
+
+    return replace(
+        column,
+        minimum=column.minimum - room_towards("min", column.minimum, -1),
+        maximum=column.maximum + room_towards("max", column.maximum, 1),
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ import numpy as np
 
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
+from gpuimpute.models.order import Order
 from gpuimpute.rules.formula_columns import FormulaColumns, own_units
+from gpuimpute.rules.kinds.runs import Runs
 from gpuimpute.rules.ruleset import Rules
 from gpuimpute.rules.view import RuledTable
 from gpuimpute.table import Schema, Table, align, encode
@@ -37,6 +39,8 @@ class RuledCells:
         The table as the rules read it.
     filled_columns : collection of int
         The columns of the matrix that are to be filled.
+    find_order : function
+        Returns the order of the rows, or None if they have no group or time.
     """
 
     def __init__(
@@ -46,10 +50,14 @@ class RuledCells:
         table: Table,
         backend: Backend,
         filled_columns: Collection[int],
+        find_order: Callable[[], Order | None],
     ) -> None:
         self.rules, self.schema, self.backend, self.xp = rules, schema, backend, backend.xp
         self.view = rules.view(table, schema)
         self.filled_columns = dict.fromkeys(filled_columns).keys()
+        self._find_order = find_order
+        self.circles, self.one_of_sets = rules.circles(schema), rules.one_of_sets(schema)
+        self._runs: dict[int, Runs] = {}
 
     @cached_property
     def given(self) -> Array:
@@ -60,8 +68,10 @@ class RuledCells:
     def gaps(self) -> Array:
         """Bool: the cells that are gaps, and not kept codes."""
         gaps = self.xp.isnan(self.given)
-        with_codes = (j for j, rule in self.rules.by_column.items() if rule.keep)
-        for j in {*self.tied, *with_codes}:
+        # NaN may also stand for a kept code or an unseen level. Only these rules must know which.
+        rules = self.rules.by_column.items()
+        exact = (j for j, rule in rules if rule.keep or any(rule.given(("one_of", "max_gap"))))
+        for j in {*self.tied, *exact}:
             gaps[:, j] = self._to_backend(self.view.missing(self.positions[j]))
         return gaps
 
@@ -76,6 +86,40 @@ class RuledCells:
                 # A computed column may be wholly empty, and a model needs some value in it.
                 values[:, j] = self.schema.modelled[j].low
         return values
+
+    def derived(self) -> list[Array]:
+        """The values of `Rules.derived`, as matrices to be put side by side."""
+        xp, found = self.xp, []
+        for group in self.rules.condition_groups:
+            has_value = ~xp.isnan(self.given[:, group])
+            found.append(xp.asarray(has_value.any(axis=1, keepdims=True), dtype=np.float64))
+        found += [circle.encode(self.quantities, xp) for circle in self.circles]
+        return found + [one.encode(self.quantities, xp) for one in self.one_of_sets]
+
+    @cached_property
+    def order(self) -> Order | None:
+        return self._find_order()
+
+    def runs(self, j: int) -> Runs | None:
+        """The runs of gaps in column `j`, or None if there are no rows.
+
+        Their readings are in the column's own units, and negated if it is to decrease.
+        """
+        if j not in self._runs and self.order is not None:
+            readings = own_units(self.schema.modelled[j], self.quantities[:, j])
+            self._runs[j] = Runs(self.order, self.rules.by_column[j].direction * readings)
+        return self._runs.get(j)
+
+    @cached_property
+    def in_long_runs(self) -> dict[int, Array]:
+        """For each column with a `max_gap`, (n,) bool: the gaps that it leaves empty."""
+        found = {}
+        for j in self.rules.having("max_gap"):
+            found[j] = self.xp.zeros(len(self.given), bool)
+            if (runs := self.runs(j)) is not None:
+                found[j][runs.rows] = runs.longer_than(self.rules.by_column[j].longest_gap)
+            found[j] &= self.gaps[:, j]
+        return found
 
     @cached_property
     def positions(self) -> list[int]:

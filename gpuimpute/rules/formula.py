@@ -101,6 +101,11 @@ class Formula:
             values = reader.number(reader.visit(self.tree), like)
             return xp.where(xp.isfinite(values), values, np.nan)
 
+    def constant_value(self, like: Column) -> float:
+        """The value of a formula that names no column."""
+        no_columns: dict[str, Operand] = {}
+        return float(self.evaluate(no_columns.__getitem__, np, like))
+
 
 def parse(text: str) -> Formula:
     """Return the formula that `text` spells. Raise InputError if it holds anything else."""

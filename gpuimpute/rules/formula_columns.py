@@ -108,9 +108,9 @@ class FormulaColumns:
         for key, _ in self.rule(j).given(BOUNDS):
             bound, strict = self.bound(j, key), key in STRICT_BOUNDS
             if key in LOWER_BOUNDS:
-                low = xp.fmax(low, _least_above(bound, grid, strict, xp))
+                low = xp.fmax(low, least_above(bound, grid, strict, xp))
             else:
-                high = xp.fmin(high, 0.0 - _least_above(-bound, grid, strict, xp))
+                high = xp.fmin(high, 0.0 - least_above(-bound, grid, strict, xp))
         return low, high
 
     def firm_limits(self, j: int) -> tuple[Array, Array]:
@@ -173,7 +173,7 @@ def on_grid(numbers: Array, grid: float | Array, xp: Any) -> Array:
     return xp.where(grid > 0, xp.rint(numbers * scale) / scale, numbers)
 
 
-def _least_above(bound: Array, grid: float, strict: bool, xp: Any) -> Array:
+def least_above(bound: Array, grid: float, strict: bool, xp: Any) -> Array:
     """The least value on the grid that is at or, if `strict`, above `bound`."""
     if not grid:
         return xp.nextafter(bound, np.inf) if strict else bound

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property
+from functools import cached_property, partial
+from weakref import proxy
 
 import numpy as np
 
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
+from gpuimpute.models.order import Order
 from gpuimpute.progress import warn_caller
 from gpuimpute.rules.cells import RuledCells
 from gpuimpute.rules.censoring.gaps import CensoredGaps
@@ -46,6 +48,8 @@ class EncodedRows:
         The columns of the matrix that are to be filled.
     predictors_of : function
         Gives, for a column of the matrix, the bool mask of the columns that may inform it.
+    order_of : function
+        Gives the order of these rows by group and time, if they have one.
 
     Attributes
     ----------
@@ -67,9 +71,13 @@ class EncodedRows:
         backend: Backend,
         filled_columns: Collection[int],
         predictors_of: Callable[[int], np.ndarray],
+        order_of: Callable[[EncodedRows], Order | None],
     ) -> None:
         self.rules, self.schema, self.backend, self.xp = rules, schema, backend, backend.xp
-        self._cells = RuledCells(rules, schema, table, backend, filled_columns)
+        # A strong reference would be a cycle, which keeps the matrices in memory after their use.
+        self._cells = RuledCells(
+            rules, schema, table, backend, filled_columns, partial(order_of, proxy(self))
+        )
         self._predictors_of, self._p = predictors_of, len(schema.modelled)
         self.view = self._cells.view
         self.n_left, self.notes = np.zeros(self._p, np.int64), Counter[str]()
@@ -79,16 +87,12 @@ class EncodedRows:
         """Return the matrix that a model is to see, with NaN wherever there is no quantity.
 
         That is at gaps, at kept codes, and where a value does not apply. After the table's own
-        columns comes a flag for each of `Rules.condition_groups`.
+        columns come those of `Rules.derived`.
         """
         if not self.rules:
             return encode(self.view, self.schema, self.backend)
         xp, cells = self.xp, self._cells
-        flags = [
-            ~xp.isnan(cells.given[:, group]).all(axis=1, keepdims=True) * 1.0
-            for group in self.rules.condition_groups
-        ]
-        values = xp.concatenate([cells.quantities, *flags], axis=1)
+        values = xp.concatenate([cells.quantities, *cells.derived()], axis=1)
         if self.rules.censoring is not None and self.censored is not None:
             # The stages of an old stored model were fitted with these fills in the matrix.
             model, gaps = self.rules.censoring, self.censored
@@ -110,7 +114,8 @@ class EncodedRows:
                 n_staying = int(cells.formula_columns(cells.given, [j]).does_not_apply(j).sum())
                 n_gaps = int(self.xp.isnan(cells.quantities[:, j]).sum())
                 found[j] = flag, n_staying / max(n_gaps, 1)
-        return found
+        replaced = self.rules.modelled_as(self.schema).items()
+        return found | {derived: found[j] for j, derived in replaced if j in found}
 
     @cached_property
     def censored(self) -> CensoredGaps | None:
@@ -118,9 +123,12 @@ class EncodedRows:
         if not (columns := self.rules.censored):
             return None
         rules = [self.rules.by_column[j] for j in columns]
-        # A computed or censored column is no feature, because it has no value where it is a gap.
-        is_feature = ~np.isin(np.arange(self._p), list(self.rules.filled_by_rule))
-        may_inform = np.array([self._predictors_of(j)[: self._p] for j in columns])
+        derived = self.rules.derived(self.schema)
+        all_columns = [*self.schema.modelled, *(one.column for one in derived.values())]
+        # These would tell where the censored gaps are, and not what they hold.
+        flags = [j for j, one in derived.items() if not one.replaces_sources]
+        is_feature = ~np.isin(np.arange(len(all_columns)), [*self.rules.filled_by_rule, *flags])
+        may_inform = np.array([self._predictors_of(j)[: len(all_columns)] for j in columns])
         mutual = may_inform[:, columns] & may_inform[:, columns].T
         constants = self._cells.constants(columns)
         return CensoredGaps(
@@ -130,7 +138,7 @@ class EncodedRows:
             constants.offset,
             constants.factor,
             signs=np.array([1.0 if rule.below is not None else -1.0 for rule in rules]),
-            n_levels=self.schema.n_levels,
+            n_levels=np.array([len(column.levels) for column in all_columns]),
             allowed=may_inform & is_feature,
             shares_factors=mutual.any(axis=1) & [rule.predictors is None for rule in rules],
         )
@@ -158,10 +166,19 @@ class EncodedRows:
         xp, infinity = self.xp, self.xp.full(len(filled), np.inf)
         if j not in self.rules.by_column or (column := self.schema.modelled[j]).levels:
             return -infinity, infinity
+        low, high = self._cells.formula_columns(filled, [j]).limits(j)
+        low, high, rule = (
+            xp.maximum(low, -infinity),
+            xp.minimum(high, infinity),
+            self.rules.by_column[j],
+        )
+        if rule.monotone is not None and (runs := self._cells.runs(j)) is not None:
+            rising = rule.direction > 0
+            least, greatest = (runs.before, runs.after) if rising else (-runs.after, -runs.before)
+            low[runs.rows] = xp.fmax(low[runs.rows], least)
+            high[runs.rows] = xp.fmin(high[runs.rows], greatest)
         with np.errstate(over="ignore"):
-            low, high = self._cells.formula_columns(filled, [j]).limits(j)
-            low, high = encoded(column, low), encoded(column, high)
-        return xp.maximum(low, -infinity), xp.minimum(high, infinity)
+            return encoded(column, low), encoded(column, high)
 
     def enforce(self, filled: Array, draw: DrawStream | None = None) -> Array:
         """Return (n, p) values in which no fill breaks a rule, with NaN in the gaps that stay.

@@ -9,17 +9,18 @@ from functools import cached_property
 from typing import Any
 
 from gpuimpute.rules.formula import Formula, constant, parse, single
-from gpuimpute.rules.written import KEYS, OBSERVED, naming
-from gpuimpute.tags import stored
+from gpuimpute.rules.written import KEYS, OBSERVED, in_seconds, naming
+from gpuimpute.tags import Fields, stored
 
 BOUNDS = ("min", "max", "below", "above")
 LOWER_BOUNDS, STRICT_BOUNDS = ("min", "above"), ("below", "above")
 FORMULAS = ("only_if", "equals", *BOUNDS)
+_SET_VALUES = (*BOUNDS, "equals", "decimals", "period", "monotone")
 # A bound that looks like a date, a clock time or a duration is one, and not a formula.
 _TIME = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?|\d\d?:\d\d(:[\d.]+)?|\d+ days?( [\d:.]+)?")
 
 
-@stored("column rule")
+@stored("column rule", version=2)
 @dataclass(frozen=True)
 class ColumnRule:
     """The keys that hold for the column at `position`, and what the fitted rows added.
@@ -32,6 +33,8 @@ class ColumnRule:
         Positions too.
     extremes : (float, float)
         The observed range, in the column's own counts.
+    share_of_ones : float
+        For a member of a `one_of` set, the share of its observed cells that are 1.
     """
 
     name: Any
@@ -52,6 +55,17 @@ class ColumnRule:
     shift: float = 0.0
     parts: tuple[tuple[str, int], ...] = ()
     extremes: tuple[float, float] = (0.0, 0.0)
+    period: float | None = None
+    monotone: str | None = None
+    estimate: str | None = None
+    one_of: str | None = None
+    max_gap: float | str | None = None
+    share_of_ones: float = 0.0
+
+    @staticmethod
+    def upgrade(version: int, stored: Fields) -> Fields:
+        """Version 1 had no kinds of column, which the defaults say."""
+        return stored
 
     @cached_property
     def formulas(self) -> dict[str, Formula]:
@@ -80,7 +94,18 @@ class ColumnRule:
     @property
     def sets_values(self) -> bool:
         """Whether the value of a fill may be the rule's doing."""
-        return self.is_bounded or bool(self.shift) or any(self.given(("equals", "decimals")))
+        return bool(self.shift) or any(self.given(_SET_VALUES))
+
+    @property
+    def direction(self) -> float:
+        """The sign that makes a `monotone` column rise."""
+        return -1.0 if self.monotone == "decreasing" else 1.0
+
+    @property
+    def longest_gap(self) -> float:
+        """`max_gap` in the units in which times are compared, which are seconds for dates."""
+        assert self.max_gap is not None
+        return in_seconds(self.max_gap) if isinstance(self.max_gap, str) else self.max_gap
 
     def given(self, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         """Those of `keys` that the rule has, each with its value."""

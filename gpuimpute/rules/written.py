@@ -1,4 +1,8 @@
-"""Rules as people write them: a dict, or a TOML file that holds one."""
+"""Read rules as people write them: a dict, or a TOML file that holds one.
+
+Each key has a reader in `_READERS`, which refuses a value of the wrong sort and returns the value
+in JSON's types. Whether a rule suits its column is checked later, in `validation.py`.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
@@ -23,9 +28,9 @@ Written = dict[Any, dict[str, Any]]
 
 EVERY = "*"
 OBSERVED = "observed"
-TYPES = ("category", "integer", "number")
 MAX_FILE_BYTES = 2**20
 MAX_CODES, MAX_DECIMALS = 1000, 12
+_SHORTEST_PERIOD = 1e-100  # Angles are rounded to a share of their period, which must not overflow.
 _FARTHEST = 1e300  # stands for an infinite bound, which JSON cannot hold
 
 
@@ -57,6 +62,7 @@ def read_rules(rules: RulesLike) -> Written:
 
 
 def suggest(wrong: Any, known: Collection[Any]) -> str:
+    """A hint at the known name that is closest to a misspelt one, or nothing."""
     close = get_close_matches(str(wrong), [str(name) for name in known], 1)
     return f" (is it {close[0]!r}?)" if close else ""
 
@@ -101,6 +107,7 @@ def _items(value: Any) -> list[Any]:
 def _codes(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Collection) and len(value) > MAX_CODES:
         raise InputError(f"it lists more than {MAX_CODES:,} values")
+    # None and NaN are gaps already.
     return tuple(_scalar(code) for code in _items(value) if code is not None and code == code)
 
 
@@ -134,10 +141,46 @@ def _flag(value: Any) -> bool:
     return bool(value)
 
 
-def _type(value: Any) -> str:
-    if not isinstance(value, str) or value not in TYPES:
-        raise InputError(f"it must be one of {', '.join(map(repr, TYPES))}")
+def _choice(*options: str) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        if not isinstance(value, str) or value not in options:
+            raise InputError(f"it must be one of {', '.join(map(repr, options))}")
+        return value
+
+    return read
+
+
+def _period(value: Any) -> float:
+    if not _SHORTEST_PERIOD <= (period := _number(value)) <= 1 / _SHORTEST_PERIOD:
+        raise InputError("it must be a positive number, such as 360")
+    return period
+
+
+def _set_name(value: Any) -> str:
+    if not (isinstance(value, str) and value):
+        raise InputError("it must be a name in quotes, the same for every column of the set")
     return value
+
+
+def _length_of_time(value: Any) -> float | str:
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        value = str(pd.Timedelta(value))
+    length = in_seconds(value) if isinstance(value, str) else _number(value)
+    if not length >= 0:
+        raise InputError("it must not be negative")
+    return value if isinstance(value, str) else length
+
+
+def in_seconds(duration: str) -> float:
+    """The length of a duration that is written as pandas reads it, such as "6h" or "2 days"."""
+    try:
+        if not re.search("[A-Za-z:]", duration):  # pandas would take a bare number for nanoseconds
+            raise ValueError
+        return float(pd.Timedelta(duration) / pd.Timedelta(1, "s"))
+    except (ValueError, OverflowError) as error:
+        raise InputError(
+            "it must be a number, or a duration such as '30min', '6h' or '2 days'"
+        ) from error
 
 
 def _format(value: Any) -> str:
@@ -161,11 +204,16 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "below": _bound,
     "above": _bound,
     "equals": _text,
-    "type": _type,
+    "type": _choice("category", "integer", "number"),
     "format": _format,
     "decimals": _decimals,
     "fill": _flag,
     "predictors": _names,
     "shift": _number,
+    "period": _period,
+    "monotone": _choice("increasing", "decreasing"),
+    "estimate": _choice("mean", "median"),
+    "one_of": _set_name,
+    "max_gap": _length_of_time,
 }
 KEYS = tuple(_READERS)

@@ -77,6 +77,10 @@ class KeyColumns:
     def positions(self) -> list[int]:
         return [*self.groups, *([] if self.time is None else [self.time])]
 
+    def counts_seconds(self, table: Table) -> bool:
+        """Whether `RowKeys.times` are seconds, as for dates, and not the time column's numbers."""
+        return self.time is not None and _time_cells(table, self.time).kind in TIMES
+
     def read(self, table: Table, places: list[int] | None = None) -> RowKeys:
         """`places` says where each fitted column is in `table`, if not where it was."""
         at = range(table.n_columns) if places is None else places

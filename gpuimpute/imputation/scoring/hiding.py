@@ -29,6 +29,13 @@ class Hiding:
     weights: np.ndarray  # (n, p) float64: a hidden cell's say in its column's error
     unlike: np.ndarray  # (p,): the share of the column's gaps in rows unlike all that have it
 
+    def following(self, leaders: np.ndarray | None, sample: np.ndarray) -> Hiding:
+        """Hide a column's observed cells where its leader is hidden, as `Layout.leaders` asks."""
+        if leaders is None:
+            return self
+        hidden = self.hidden[:, leaders] & ~np.isnan(sample)
+        return Hiding(hidden, self.weights[:, leaders], self.unlike[leaders])
+
 
 def log_odds_of_gaps(training: Training, sample: np.ndarray, rng: np.random.Generator) -> Odds:
     """Each row's log odds of lacking a column, over the usual, and `Hiding.unlike`."""

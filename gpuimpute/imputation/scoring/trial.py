@@ -91,7 +91,8 @@ class Trial:
     def losses(self, fills: np.ndarray) -> np.ndarray:
         """The squared error of each fill of a hidden cell, or 1 for a wrong level."""
         is_category = self.state.layout.n_levels[self.columns] > 0
-        return np.where(is_category, fills != self.truth, (fills - self.truth) ** 2)
+        misses = self.state.layout.misses(self.columns, fills, self.truth)
+        return np.where(is_category, fills != self.truth, misses**2)
 
     def by_column(self, terms: np.ndarray) -> np.ndarray:
         """The weighted mean of one term for each hidden cell, or NaN for a column with none."""
@@ -141,6 +142,7 @@ def start_trial(whole: Training) -> Trial:
         sample = backend.to_host(state.values[backend.to_device(chosen)])
         order = Order(backend, state.order.keys.take(chosen))
         hiding = choose_runs(whole, sample, order.keys, rng)
+    hiding = hiding.following(whole.layout.leaders, sample)
     columns, rows = np.nonzero(hiding.hidden.T)
     truth = sample[rows, columns]
     sample[rows, columns] = np.nan
