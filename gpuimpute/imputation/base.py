@@ -253,6 +253,7 @@ class Engine(BaseEngine, SharedParameters):
             extra=np.zeros(len(values), bool) if extra is None else extra,
             for_new_rows=keep_model or sample is not table,
             conditions=rows.conditions(),
+            key_columns=description.key_columns,
         )
         with show_progress(self.verbose), backend.stage("combine"):
             if training.wanted.any() or rows.censored is not None:

@@ -26,6 +26,7 @@ from gpuimpute.imputation.stages.lookup import LookupLearner
 from gpuimpute.imputation.stages.neighbours import NeighboursLearner
 from gpuimpute.imputation.stages.proximity import OnePassLearner, PassesLearner, ProximitySettings
 from gpuimpute.imputation.stages.rough import RoughLearner
+from gpuimpute.imputation.stages.smoothing import SMOOTHERS
 from gpuimpute.imputation.training import Training
 from gpuimpute.models.cuml import cuml_available
 from gpuimpute.parameters import check_choice, check_count, check_options, with_constructor
@@ -88,7 +89,7 @@ class ColumnwiseEngine(Engine):
             FenceLearner(),
             RoughLearner(),
             LinearLearner(training.layout.predictors, twice=True),
-            *_in_series(training, NeighboursLearner()),
+            *_in_series(training, NeighboursLearner(), *SMOOTHERS),
             LevelsLearner(),
             ColumnForestLearner(n_trees, max_iter),
             LookupLearner(),

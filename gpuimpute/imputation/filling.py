@@ -12,12 +12,13 @@ import pandas as pd
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.roles import Description
-from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.series.readings import Readings
 from gpuimpute.imputation.stages.base import Stage
 from gpuimpute.imputation.stages.neighbours import Neighbours
 from gpuimpute.imputation.stages.rough import RoughFix
-from gpuimpute.imputation.state import FillState, Layout
+from gpuimpute.imputation.stages.smoothing import Smoothing
+from gpuimpute.imputation.state import FillState, Layout, Survey
+from gpuimpute.models.order import Order
 from gpuimpute.progress import warn_caller
 from gpuimpute.rules.censoring.gaps import CensoredGaps
 from gpuimpute.rules.rows import EncodedRows, warn_of
@@ -74,13 +75,13 @@ def run_stages(
         return xp.broadcast_to(stages[0].fills, values.shape), xp.isnan(values)
     n_trees = max((stage.n_trees for stage in stages), default=0)
     step = max(1, backend.budget // (_BYTES_A_CELL * values.shape[1] + _BYTES_A_TREE * n_trees + 1))
-    readings = None if order is None else _survey(stages, layout, values, order, step, censored)
+    survey = None if order is None else _survey(stages, layout, values, order, step, censored)
     whole = FillState(backend, layout, values.copy(), order=order) if last else None
     fallback, rows = xp.zeros(values.shape, bool), xp.nonzero(xp.isnan(values).any(axis=1))[0]
     for first in range(0, len(rows), step):
         chunk = rows[first : first + step]
         beyond_limits = censored and censored.take(chunk)
-        state = FillState(backend, layout, values[chunk], order, chunk, readings, beyond_limits)
+        state = FillState(backend, layout, values[chunk], order, chunk, survey, beyond_limits)
         for stage in stages[: len(stages) - len(last)]:
             stage.run(state)
         values[chunk], fallback[chunk] = state.finish()
@@ -99,30 +100,33 @@ def _survey(
     order: Order,
     step: int,
     censored: CensoredGaps | None,
-) -> Readings | None:
-    """Run all the rows through the stages that precede `Neighbours`, for it to index."""
+) -> Survey | None:
+    """Run all the rows through the stages that precede `Neighbours`, and index their readings."""
     place = next((k for k, stage in enumerate(stages) if isinstance(stage, Neighbours)), None)
     if place is None:
         return None
     backend, neighbours = order.backend, stages[place]
     assert isinstance(neighbours, Neighbours)
-    numbers, misses = (backend.xp.empty(values.shape) for _ in range(2))
+    screened, numbers, residuals = (backend.xp.empty(values.shape) for _ in range(3))
     for first in range(0, len(values), step):
         chunk = slice(first, first + step)
-        state = FillState(
-            backend, layout, values[chunk], censored=censored and censored.take(chunk)
-        )
+        beyond_limits = censored and censored.take(chunk)
+        state = FillState(backend, layout, values[chunk], censored=beyond_limits)
         for stage in stages[:place]:
             stage.run(state)
-        numbers[first : first + step] = state.numbers - state.centres
-        misses[first : first + step] = state.numbers - state.start
+        screened[chunk] = state.values  # without the wild values that a fence sets aside
+        numbers[chunk] = state.numbers - state.centres
+        residuals[chunk] = state.numbers - state.start
+    smoothings = [stage for stage in stages if isinstance(stage, Smoothing)]
+    smoothed = {stage.source: stage.smooth(order, screened) for stage in smoothings}
+    del screened
     with backend.stage("neighbours"):
-        readings = Readings(order, layout.n_levels, values, numbers, misses, neighbours.known)
-        del numbers, misses
+        readings = Readings(order, layout.n_levels, values, numbers, residuals, neighbours.known)
+        del numbers, residuals
         if neighbours.season is not None:
             readings.standardise(neighbours.spreads)
             readings.compare_groups(neighbours.season)
-    return readings
+    return Survey(readings, smoothed)
 
 
 def write_fills(

@@ -78,6 +78,12 @@ class Description:
         replaced = self.rules.modelled_as(self.schema)
         return [replaced.get(j, j) for j in columns]
 
+    @property
+    def key_columns(self) -> tuple[int, ...]:
+        """The columns of the matrix that hold the group or the time."""
+        positions = [] if self.keys is None else self.keys.positions
+        return tuple(j for j, c in enumerate(self.schema.modelled) if c.position in positions)
+
     def rows(self, table: Table, backend: Backend) -> EncodedRows:
         """Return `table` under the rules, ready to be encoded and to have its fills written."""
         return EncodedRows(

@@ -5,6 +5,7 @@ The same state serves the fitted rows and new ones. What only fitting needs is i
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,8 +14,8 @@ import numpy as np
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.layout import FEW_LEVELS, Layout
-from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.series.readings import Readings
+from gpuimpute.models.order import Order
 from gpuimpute.rules.censoring.gaps import CensoredGaps
 
 __all__ = ["FEW_LEVELS", "ROUGH", "FillState", "Layout", "Source"]
@@ -34,11 +35,19 @@ class Source:
 ROUGH = Source("rough", usual_weight=0.0)
 
 
+@dataclass(frozen=True)
+class Survey:
+    """What the stages of a series take from all the rows of a table that is filled in chunks."""
+
+    readings: Readings
+    smoothed: Mapping[Source, Array]  # each smoother's (n, p) estimates
+
+
 class FillState:
     """Rows that are being filled. Arrays are (n, p) and on the backend's device.
 
     `values` is float64 with NaN for a gap. `order` is given when the rows have groups or times.
-    If these are only some rows of such a table, `origins` says which they are, and `readings`
+    If these are only some rows of such a table, `origins` says which they are, and `survey`
     holds what all its rows contain.
     """
 
@@ -49,11 +58,11 @@ class FillState:
         values: Array,
         order: Order | None = None,
         origins: Array | None = None,
-        readings: Readings | None = None,
+        survey: Survey | None = None,
         censored: CensoredGaps | None = None,
     ) -> None:
         self.backend = backend
-        self.order, self.origins, self.readings = order, origins, readings
+        self.order, self.origins, self.survey = order, origins, survey
         self.censored = (
             censored  # the gaps that a rule puts beyond a limit, if there is such a rule
         )

@@ -49,6 +49,8 @@ class Training:
     with_copies: bool = False  # some learner of the method learns from `copies`
     # For the sources that a blend weighed, (p,) bool: the columns in which each earned a weight.
     blended: Mapping[Source, np.ndarray] = field(default_factory=dict)
+    key_columns: tuple[int, ...] = ()  # those that hold the group or the time
+    has_all_groups: bool = True  # false for a sample that leaves out some groups of its table
     whole: Training | None = None  # the table of which these rows are the trial's sample, if any
 
     @property

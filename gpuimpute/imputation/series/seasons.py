@@ -11,7 +11,7 @@ from gpuimpute.models.keyed import pick
 from gpuimpute.tags import stored
 
 FOLDS = 4  # a cycle's profile comes from the other folds, so it holds no reading of its own
-_PERIODS = (*range(2, 32), 48, 52, 96, 144, 168, 288, 336)  # in steps
+PERIODS = (*range(2, 32), 48, 52, 96, 144, 168, 288, 336)  # in steps
 _LEAST_GAIN = 0.02  # of the variance of the changes from step to step, in some column
 _PRIOR_ROWS = 2.0
 
@@ -41,7 +41,7 @@ def find_season(times: np.ndarray, changes: np.ndarray, step: float) -> Season:
     p, seen = changes.shape[1], ~np.isnan(changes)
     changes = np.nan_to_num(changes)
     totals, best, highest = (changes**2).sum(axis=0) + 1e-300, np.zeros((FOLDS, 1, p)), 0.0
-    for period in _PERIODS if len(times) else ():
+    for period in PERIODS if len(times) else ():
         if np.ptp(times) < (FOLDS - 1) * period * step:
             break
         cells = (_slots(np, times, step, FOLDS * period)[:, None] * p + np.arange(p)).ravel()

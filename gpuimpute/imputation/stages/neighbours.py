@@ -72,9 +72,9 @@ class Neighbours(Stage):
         return (IN_GROUP,) if self.season is None else (IN_TIME, LINE)
 
     def run(self, state: FillState) -> None:
-        assert state.readings is not None
+        assert state.survey is not None
         with state.backend.stage("neighbours"):
-            self.offer(state, state.readings, state.origins, None)
+            self.offer(state, state.survey.readings, state.origins, None)
 
     def check(self, layout: Layout, sources: set[Source]) -> None:
         p, known, timed = len(layout.n_levels), self.known, self.season is not None
