@@ -30,7 +30,7 @@ def impute(
         The column that holds a label. It informs the fills, and its own gaps are filled.
     method : "auto", "proximity", "columnwise" or "rough"
     **options
-        Parameters of the method's imputer, such as `categorical`, `device` or `random_state`.
+        Parameters of the method's imputer, such as `effort`, `device` or `random_state`.
 
     Returns
     -------

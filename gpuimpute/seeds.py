@@ -28,3 +28,14 @@ def resolve_seed(random_state: SeedLike) -> int:
 def spawn_seeds(seed: int, n: int, *stream: int) -> np.ndarray:
     """Return (n,) uint32 seeds for one named use of `seed`. Seed i does not depend on n."""
     return np.random.SeedSequence(int(seed), spawn_key=stream).generate_state(n)
+
+
+def derive_seeds(seeds: np.ndarray, numbers: np.ndarray | int) -> np.ndarray:
+    """Return a uint32 hash of each of the uint32 `seeds` with its number. The two are broadcast.
+
+    It is the hash that the kernels use, so one call serves any number of trees or columns.
+    """
+    words = seeds + (np.atleast_1d(numbers) + 1).astype(np.uint32) * np.uint32(0x9E3779B9)
+    words = (words ^ words >> 16) * np.uint32(0x7FEB352D)
+    words = (words ^ words >> 15) * np.uint32(0x846CA68B)
+    return np.asarray(words ^ words >> 16)

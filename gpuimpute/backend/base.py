@@ -15,6 +15,7 @@ from gpuimpute.backend.types import (
     Array,
     ArrayModule,
     Batch,
+    BoostingPlan,
     ClassRuns,
     Forest,
     LeafIndex,
@@ -130,6 +131,14 @@ class Backend(ABC):
     @abstractmethod
     def grow(self, bins: Array, batch: Batch) -> Forest:
         """Grow the batch's trees on `bins`, (n, p) uint8. `cpu/growth.py` defines the result."""
+
+    @abstractmethod
+    def boost(self, bins: Array, plan: BoostingPlan) -> tuple[Forest, Array]:
+        """Grow a round of boosted trees on `bins`, and add their predictions to `plan.scores`.
+
+        Returns one forest of means for each output, and the (F, BOOST_COLUMNS) float64 gains of
+        the splits on each of its columns. `cpu/boost.py` defines the result.
+        """
 
     @abstractmethod
     def apply(self, forest: Forest, bins: Array, out_of_bag: Batch | None = None) -> Array:

@@ -176,6 +176,63 @@ class LeafIndex:
     n_rows: int
 
 
+# A boosted tree splits on this many columns, and tells this many codes of each apart. Both keep a
+# histogram in the first-level cache. Each round chooses its own columns and codes.
+BOOST_COLUMNS, N_CODES = 16, 32
+CODE_SHIFT = 3  # A code is the top five bits of a shuffled bin.
+BOOST_LEAVES = 128  # the most in a tree
+# Targets and scores are integers in this unit, and a residual must lie within [-1, 1].
+BOOST_UNIT = 2**22
+COUNT_BITS = 20  # A tree's bag must hold fewer than 2^20 rows.
+
+
+class BoostingPlan(NamedTuple):
+    """A round of `n_trees` boosted trees for each of F outputs, on one binned matrix.
+
+    An output's trees depend on its own entries here, never on the other outputs.
+    """
+
+    # (m,) int32 each. An output's examples are the entries from its start up to its end.
+    rows: Array
+    targets: Array
+    scores: Array  # the predictions so far, to which the round adds its own
+    starts: np.ndarray  # host (F,) int64
+    ends: np.ndarray
+    # Host (F,) int32. A score is held within this range before its residual is taken.
+    lows: np.ndarray
+    highs: np.ndarray
+    columns: np.ndarray  # host (F, BOOST_COLUMNS) int32, padded at the end with -1
+    # Host (F, BOOST_COLUMNS) uint8. They shuffle each column's bins as in a rule of a `Forest`.
+    # Padding has the factor 0.
+    factors: np.ndarray
+    shifts: np.ndarray
+    seeds: np.ndarray  # host (F,) uint32
+    halvings: np.ndarray  # host (F,) int32: a tree's bag takes each example with chance 2^-halvings
+    n_trees: int
+    max_leaves: int  # from 2 to BOOST_LEAVES
+    min_leaf: int  # the fewest rows of the bag in a leaf
+    rate: float  # the learning rate
+    penalty: float  # > 0: a leaf's mean residual is shrunk as by this many more residuals of 0
+
+
+def boosted_forest(nodes: Array, values: Array, to_device: Callable[[np.ndarray], Array]) -> Forest:
+    """Describe (F, trees, slots, 4) `nodes` and their values as a `Forest`, without copying them.
+
+    Every tree has the same number of slots. No link leads to those that it does not use.
+    """
+    n_outputs, n_trees, n_slots = values.shape
+    return Forest(
+        n_trees=n_trees,
+        offsets=to_device(np.arange(n_outputs * n_trees + 1, dtype=np.int64) * n_slots),
+        nodes=nodes.reshape(-1, 4),
+        subsets=to_device(np.empty((0, SUBSET_WORDS), np.uint32)),
+        values=values.reshape(-1),
+        labels=to_device(np.empty(0, np.int32)),
+        entry_offsets=to_device(np.empty(0, np.int64)),
+        leaf_weights=to_device(np.empty(0, np.int32)),
+    )
+
+
 class ClassRuns(NamedTuple):
     """The labelled rows sorted by class, and cut into runs that each hold one class."""
 
@@ -204,6 +261,10 @@ class Mixture:
     means: Array  # (blocks, d, 16) float64
     precisions: Array  # (blocks, d, d, 16) float64, symmetric
     log_weights: Array  # (blocks, 16) float64: twice the log of the share, plus log det precision
+
+    @property
+    def n_components(self) -> int:
+        return int((self.log_weights > NO_COMPONENT).sum())
 
 
 def entropy_table(max_weight: int) -> np.ndarray:

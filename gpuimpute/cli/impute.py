@@ -29,6 +29,9 @@ class Fitting:
     """Passed by name to `make_engine`, and not to `multiple_impute`."""
 
     method: Annotated[str, Setting("M", "auto, proximity, columnwise or rough.")] = "auto"
+    effort: Annotated[
+        str, Setting("E", "How much time to spend for a lower error: fast, balanced or best.")
+    ] = "balanced"
     forest: Forest = "auto"
     max_fit_rows: MaxFitRows = None
 

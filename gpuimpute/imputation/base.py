@@ -18,6 +18,7 @@ from gpuimpute.backend import Backend
 from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.base_engine import BaseEngine
+from gpuimpute.imputation.effort import effort_named
 from gpuimpute.imputation.filling import Filled, run_stages, write_fills
 from gpuimpute.imputation.memory import check_fill, check_fit
 from gpuimpute.imputation.methods import (
@@ -94,6 +95,7 @@ class SharedParameters:
     rules: RulesLike = None
     supervised: bool = False
     add_indicator: bool = False
+    effort: str = "balanced"
     max_fit_rows: int | None = DEFAULT_FIT_ROWS
     memory: int | str | None = None
     device: str = "auto"
@@ -204,6 +206,7 @@ class Engine(BaseEngine, SharedParameters):
             delattr(self, name)
         _ON_DEVICE.pop(self, None)
         backend, fills_labels = self._backend(), labels is not None
+        effort_named(self.effort)  # A wrong name is refused by every method, before any work.
         self._check_size(table, backend, will_fill or fills_labels)
         self.seed_, self.device_ = resolve_seed(self.random_state), backend.description
         self.forest_, self.csv_styles_ = "native", styles_in(table.native)
@@ -246,12 +249,17 @@ class Engine(BaseEngine, SharedParameters):
         state = FillState(
             backend, description.layout, values, description.order(rows), censored=rows.censored
         )
+        gaps_beyond_sample = False
+        if sample is not table:
+            sampled_gaps = description.rules.view(sample, schema).gap_counts()
+            gaps_beyond_sample = bool(((gap_counts > 0) & (sampled_gaps == 0)).any())
         training = Training(
             state,
             self.seed_,
             description.wanted,
             extra=np.zeros(len(values), bool) if extra is None else extra,
             for_new_rows=keep_model or sample is not table,
+            models_complete_columns=keep_model or gaps_beyond_sample,
             conditions=rows.conditions(),
             key_columns=description.key_columns,
         )

@@ -29,6 +29,8 @@ supervised : bool, default False
     Use the y of `fit` as such a label. Its completed form is then `transduction_`.
 add_indicator : bool, default False
     Append a flag for each column that had gaps when fitted.
+effort : {"fast", "balanced", "best"}, default "balanced"
+    How much time to spend for a lower error. The median and the mode take the same for all.
 max_fit_rows : int or None
     Learn from a sample of this many rows when there are more. Every row is filled.""",
     "{computing}": """\

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from gpuimpute.backend import Backend
-from gpuimpute.backend.types import MAX_TREES
 from gpuimpute.errors import DeviceError, InputError
 from gpuimpute.imputation.base import DEFAULT_FIT_ROWS, STORED_VERSION, Engine
+from gpuimpute.imputation.effort import effort_named, scaled_trees
 from gpuimpute.imputation.stages.base import Learner
 from gpuimpute.imputation.stages.blend import BlendLearner
 from gpuimpute.imputation.stages.boosting import BoostingLearner
-from gpuimpute.imputation.stages.column_forests import CategoryStartLearner, ColumnForestLearner
 from gpuimpute.imputation.stages.fences import FenceLearner
+from gpuimpute.imputation.stages.forest_growing import CategoryStartLearner, ColumnForestLearner
 from gpuimpute.imputation.stages.group_values import GroupValuesLearner
 from gpuimpute.imputation.stages.levels import LevelsLearner
 from gpuimpute.imputation.stages.linear import LinearLearner
@@ -83,19 +83,21 @@ class ColumnwiseEngine(Engine):
     max_iter: int = 4
 
     def learners(self, training: Training) -> list[Learner]:
-        n_trees = check_count("n_estimators", self.n_estimators)
+        effort = effort_named(self.effort)
+        n_trees = scaled_trees(check_count("n_estimators", self.n_estimators), effort.tree_share)
         max_iter = check_count("max_iter", self.max_iter)
+        n_passes = max_iter if effort.repeats_passes else 1
         return [
             FenceLearner(),
             RoughLearner(),
-            LinearLearner(training.layout.predictors, twice=True),
+            LinearLearner(training.layout.predictors, effort.n_mixtures, effort.coarse_mixture),
             *_in_series(training, NeighboursLearner(), *SMOOTHERS),
             LevelsLearner(),
-            ColumnForestLearner(n_trees, max_iter),
+            ColumnForestLearner(n_trees, n_passes, only_many_levels=not effort.with_forests),
             LookupLearner(),
-            BoostingLearner(),
+            BoostingLearner(effort.learning_rate),
             *self.further_sources(training),
-            BlendLearner(),
+            BlendLearner(effort.least_gain),
             *_in_series(training, GroupValuesLearner()),
         ]
 
@@ -119,8 +121,12 @@ class AutoEngine(ColumnwiseEngine):
         self.forest_ = "cuml" if cuml else "native"
         rule = Rule(n_neighbors=20, by_size=True)
         settings = ProximitySettings(rule, splitter="best" if cuml else "random", cuml=cuml)
-        n_trees = min(3 * self.n_estimators, MAX_TREES)
-        return [OnePassLearner(settings, n_trees)]
+        effort = effort_named(self.effort)
+        if not (effort.with_forests or cuml):
+            return []
+        # A proximity needs more trees than a prediction does, and one forest serves all columns.
+        n_trees = scaled_trees(2 * self.n_estimators, effort.tree_share)
+        return [OnePassLearner(settings, n_trees, always=cuml)]
 
 
 @stored("proximity engine", version=STORED_VERSION)
@@ -154,13 +160,16 @@ class ProximityEngine(Engine):
             synthetic=check_choice("synthetic", self.synthetic, "marginal", "hypercube"),
             cuml=cuml,
         )
-        n_trees = check_count("n_estimators", self.n_estimators)
+        effort = effort_named(self.effort)
+        n_trees = scaled_trees(
+            check_count("n_estimators", self.n_estimators), effort.proximity_share
+        )
         max_iter = check_count("max_iter", self.max_iter)
         layout = training.layout
         return [
             FenceLearner(),
             RoughLearner(),
-            LinearLearner(layout.predictors & ~layout.is_label),
+            LinearLearner(layout.predictors & ~layout.is_label, coarse=effort.coarse_mixture),
             *_in_series(training, NeighboursLearner()),
             CategoryStartLearner(n_trees),
             PassesLearner(settings, n_trees, max_iter, bool(self.early_stopping)),

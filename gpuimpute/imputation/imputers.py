@@ -48,14 +48,16 @@ class RoughImputer(Imputer, RoughEngine):
 @stored("columnwise imputer", version=STORED_VERSION)
 @with_shared_docs
 class ColumnwiseImputer(Imputer, ColumnwiseEngine):
-    """Fill each column from a forest that predicts it from the others, with a linear model.
+    """Fill each column from the others, by a blend of linear models, boosted trees and a forest.
 
     Parameters
     ----------
     n_estimators : int
-        Trees for each column in the last pass. Earlier passes use a quarter.
+        The size of the forests. A column gets half as many trees with the effort "balanced", and
+        twice as many with "best". It gets none where they do not lower its error.
     max_iter : int
-        The most passes. They stop when the out-of-bag error stops falling.
+        The most passes of the forests. Only the effort "best" makes more than one, and they stop
+        when the out-of-bag error stops falling.
     {roles}
     {fitting}
     {computing}
@@ -82,7 +84,7 @@ class AutoImputer(ColumnwiseImputer, AutoEngine):
     Parameters
     ----------
     n_estimators, max_iter : int
-        As for `ColumnwiseImputer`. The proximity forest has three times as many trees.
+        As for `ColumnwiseImputer`. The proximity forest has twice as many trees as a column's.
     forest : "auto", "cuml" or "native"
         "cuml" grows the proximity forest with cuML's best splits. The others use random splits.
     {roles}
@@ -111,7 +113,8 @@ class ProximityImputer(Imputer, ProximityEngine):
     Parameters
     ----------
     n_estimators : int
-        Trees in the last pass. With early stopping, earlier passes use a quarter.
+        Trees in the last pass. With early stopping, earlier passes use a quarter. The effort "fast"
+        grows 0.3 times as many, and "best" 3 times as many.
     n_neighbors : int or None
         Donors for each gap. None takes them all.
     max_iter : int

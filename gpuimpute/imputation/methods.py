@@ -66,11 +66,13 @@ def fit_method(learners: list[Learner], training: Training) -> FittedMethod:
     stages.sort(key=lambda stage: stage.takes_all_rows)  # A table's chunks are all filled first.
 
     held_out = trial.held_out()
+    is_modelled = ~training.complete | training.models_complete_columns
+    is_measured = is_modelled & (trial.unlike <= _NEARLY_ALL)
     return FittedMethod(
         stages,
         trial.method_names(),
         trial.findings.n_iter,
-        np.where(trial.unlike > _NEARLY_ALL, np.nan, trial.errors(held_out.fills)),
+        np.where(is_measured, trial.errors(held_out.fills), np.nan),
         trial.errors(trial.rough_fills),
         trial.unlike,
         trial.history(),

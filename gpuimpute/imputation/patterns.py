@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuimpute.backend.types import Array
 from gpuimpute.imputation.state import FillState
 
 # The search is quadratic in the columns, so it takes only this many: those with most gaps.
@@ -48,7 +49,7 @@ def find_links(state: FillState) -> Links:
 
     # Sums of ones are exact in any order, as long as the type can count the rows.
     exact_type = np.float32 if n_rows < 2**24 else np.float64
-    flags = state.gaps[:, backend.to_device(columns)].astype(exact_type)
+    flags: Array = state.gaps[:, backend.to_device(columns)].astype(exact_type)
     both = backend.to_host(flags.T @ flags).astype(np.float64)
     own = counts[columns, None].astype(np.float64)
     # Entry [j, k] is the chance of a gap in k when j has one, less the chance when j has none.

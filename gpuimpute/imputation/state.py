@@ -30,6 +30,9 @@ class Source:
     usual_weight: float | None = None
     for_categories: bool = True  # its estimates for a category are levels
     n_hints: int = 0  # the number of matrices that its stage adds to `FillState.hints`
+    # The relative cost of fitting it once more after the trial. It is 0 if that is not optional.
+    cost: float = 0.0
+    serves_all_columns: bool = False  # One fit serves every column, so it is kept or dropped whole.
 
 
 ROUGH = Source("rough", usual_weight=0.0)
@@ -63,9 +66,7 @@ class FillState:
     ) -> None:
         self.backend = backend
         self.order, self.origins, self.survey = order, origins, survey
-        self.censored = (
-            censored  # the gaps that a rule puts beyond a limit, if there is such a rule
-        )
+        self.censored = censored  # the gaps that a rule puts beyond a limit
         self.given = values  # as the table holds them, before any cell is set aside
         # Each source's latest estimates, which are valid in the gaps. A blend chooses among them.
         self.estimates: dict[Source, Array] = {}
@@ -147,7 +148,7 @@ class FillState:
 
     def lacks_partner(self, partners: Array) -> Array:
         """(n, p) bool: the row lacks one of the column's (p, k) `partners`."""
-        return (self.gaps[:, partners] & (partners >= 0)).any(axis=2)
+        return self.backend.xp.any(self.gaps[:, partners] & (partners >= 0), axis=2)
 
     def offer_shares(self, source: Source, rows: Array, columns: Array, shares: Array) -> None:
         """Record (m, levels) probabilities for m of the `category_gaps`."""
@@ -166,7 +167,7 @@ class FillState:
         Those are the gaps that no stage answered, or whose row has nothing to go by.
         """
         xp = self.backend.xp
-        blank = (self.gaps | self.backend.to_device(~self.layout.predictors)).all(axis=1)
+        blank = xp.all(self.gaps | self.backend.to_device(~self.layout.predictors), axis=1)
         if self.order is not None:
             blank &= ~self.order.placed[slice(None) if self.origins is None else self.origins]
         fallback = self.gaps & (~self.answered | blank[:, None])

@@ -14,12 +14,19 @@ from gpuimpute.backend.types import Array
 from gpuimpute.imputation.layout import Layout
 from gpuimpute.imputation.patterns import Links, copy_patterns, find_links
 from gpuimpute.imputation.state import FillState, Source
-from gpuimpute.seeds import MASKED_COPIES, spawn_seeds
+from gpuimpute.models.binning import EVEN_BINS, Binning, fit_binning, spaced_rows
+from gpuimpute.models.boosting import BOOST_EDGES
+from gpuimpute.models.correlation import most_correlated
+from gpuimpute.seeds import LINEAR, MASKED_COPIES, spawn_seeds
 
 # A column with fewer ordinary examples than this also learns from the extra rows.
 _FEW_EXAMPLES = 32
 _COPIES = 2  # Each row is copied this often. A third copy lowered the error by less than 1%.
 _COPIED_CELLS = 2**21  # On long tables, four times as many lowered the error by less than 1%.
+
+# A tree costs the same however wide the table is. With one hint, these are four vectors of 16.
+_MOST_RELATED = 63
+_RANKED_ROWS = 2**11  # Correlations are then known to about 0.02, which is enough to rank them.
 
 
 class MaskedCopies(NamedTuple):
@@ -42,8 +49,9 @@ class Training:
     wanted: np.ndarray  # (p,) bool: the columns whose fills are kept
     # (n,) bool: the rows that a sample holds only for a rare level. They would distort a model.
     extra: np.ndarray
-    # Whether to fit also what only `transform` would need. It changes no fill.
-    for_new_rows: bool = True
+    for_new_rows: bool = True  # The stages will be run again, on other rows.
+    # Those rows may have gaps in the columns that are complete here, so these need models too.
+    models_complete_columns: bool = True
     # For each column with an `only_if` rule: its flag's column, and the share of gaps that stay.
     conditions: Mapping[int, tuple[int, float]] = field(default_factory=dict)
     with_copies: bool = False  # some learner of the method learns from `copies`
@@ -64,15 +72,25 @@ class Training:
     @property
     def to_model(self) -> np.ndarray:
         """(p,) bool: the columns that need a model."""
-        return (self.state.has_gaps | self.for_new_rows) & self.wanted
+        if self.whole is not None:
+            return self.whole.to_model
+        return (self.state.has_gaps | self.models_complete_columns) & self.wanted
+
+    @property
+    def complete(self) -> np.ndarray:
+        """(p,) bool: the columns that have no gaps of their own among the fitted rows.
+
+        They are modelled only for other rows, so their models must not change any other fill.
+        """
+        return ~(self.whole or self).state.has_gaps
 
     def columns_for(self, source: Source) -> np.ndarray:
         """(p,) bool: the columns that need a model, and whose fill takes from `source`."""
         return self.to_model & self.blended.get(source, np.True_)
 
-    def random(self, stream: int) -> np.random.Generator:
+    def random(self, *stream: int) -> np.random.Generator:
         """A generator for one of the streams that `gpuimpute.seeds` lists."""
-        return np.random.default_rng(spawn_seeds(self.seed, 1, stream))
+        return np.random.default_rng(spawn_seeds(self.seed, 1, *stream))
 
     @cached_property
     def examples(self) -> Array:
@@ -92,6 +110,34 @@ class Training:
         """At most `most` ordinary rows of the values, or of the matrix `of`, in random order."""
         matrix = self.state.values if of is None else of
         return self.backend.to_host(matrix[self.backend.to_device(self.some_rows(most, rng))])
+
+    @cached_property
+    def binning(self) -> Binning:
+        """The bins of the columns and of all their hints. It is asked for after the last hint."""
+        state, xp = self.state, self.backend.xp
+        rows = self.backend.to_device(spaced_rows(len(state.values), self.layout.n_columns))
+        features = xp.concatenate([part[rows] for part in (state.values, *state.hints)], axis=1)
+        # A hint is a number, and has no gaps.
+        padding = (0, features.shape[1] - self.layout.n_columns)
+        n_levels, has_gaps = np.pad(self.layout.n_levels, padding), np.pad(state.has_gaps, padding)
+        return fit_binning(self.backend, features, n_levels, EVEN_BINS, has_gaps, BOOST_EDGES)
+
+    @cached_property
+    def related_columns(self) -> np.ndarray:
+        """(p, q): the columns that each column's trees may split on, padded with -1.
+
+        The most correlated come first. It is asked for after the linear mixture has given the
+        levels of categories their scores.
+        """
+        return self.rank_columns(self.layout.predictors)
+
+    def rank_columns(self, informing: np.ndarray) -> np.ndarray:
+        """`related_columns`, among the columns in (p,) bool `informing`."""
+        layout, candidates = self.layout, np.flatnonzero(informing)
+        sample = self.sample(_RANKED_ROWS, self.random(LINEAR), self.state.numbers)
+        allowed = layout.may_inform(np.arange(layout.n_columns)[:, None], candidates)
+        ranking = most_correlated(sample, sample[:, candidates], _MOST_RELATED, allowed)
+        return np.append(candidates, -1)[ranking]
 
     @cached_property
     def links(self) -> Links:

@@ -11,6 +11,7 @@ from gpuimpute.backend.types import N_BINS, Array
 from gpuimpute.tags import stored
 
 MAX_EDGES = N_BINS - 2
+EVEN_BINS = 0.5  # Squared error is made in the tails, which bins of equal counts would blur.
 _SAMPLE_ROWS = 2**16  # edges come from at most this many rows, evenly spaced
 _SAMPLE_CELLS = 2**21
 
@@ -27,12 +28,22 @@ class Binning:
             return backend.bin_values(values, self.edges, self.gap_bins)
 
 
+def spaced_rows(n_rows: int, n_columns: int) -> np.ndarray:
+    """The rows from which edges are taken: all of a short table, and a sample of a long one."""
+    most = min(_SAMPLE_ROWS, max(2**12, _SAMPLE_CELLS // max(n_columns, 1)))
+    if n_rows <= most:
+        return np.arange(n_rows)
+    # Steps of the golden ratio cover the rows evenly, and fall in with no period in them.
+    return np.sort((np.arange(most) * 0.6180339887498949 % 1 * n_rows).astype(np.int64))
+
+
 def fit_binning(
     backend: Backend,
     values: Array,
     n_levels: np.ndarray,
     even_share: float = 0.0,
     apart: np.ndarray | None = None,
+    most_edges: int = MAX_EDGES,
 ) -> Binning:
     """Choose bins for (n, p) `values`, in which NaN is a gap. `n_levels` is 0 for a number.
 
@@ -43,10 +54,7 @@ def fit_binning(
     """
     with backend.stage("bin edges"):
         n_rows, n_columns = values.shape
-        most = min(_SAMPLE_ROWS, max(2**12, _SAMPLE_CELLS // max(n_columns, 1)))
-        if n_rows > most:
-            # Steps of the golden ratio cover the rows evenly, and fall in with no period in them.
-            rows = np.sort((np.arange(most) * 0.6180339887498949 % 1 * n_rows).astype(np.int64))
+        if len(rows := spaced_rows(n_rows, n_columns)) < n_rows:
             values = values[backend.to_device(rows)]
         ordered = backend.to_host(backend.xp.sort(backend.xp.ascontiguousarray(values.T), axis=1))
         edges = np.full((n_columns, N_BINS - 1), np.inf)
@@ -56,7 +64,7 @@ def fit_binning(
             if levels:
                 cuts = np.arange(min(levels - 1, MAX_EDGES)) + 0.5
             else:
-                most = MAX_EDGES * 3 // 4 if room else MAX_EDGES
+                most = most_edges * 3 // 4 if room else most_edges
                 cuts = _numeric_edges(ordered[column], even_share, most)
             edges[column, : len(cuts)] = cuts
             gap_bins[column] = len(cuts) + 1 + room * (len(cuts) // 3)

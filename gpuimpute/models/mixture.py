@@ -91,7 +91,7 @@ def fit_mixture(
     scores: np.ndarray,
     is_category: np.ndarray,
     rng: np.random.Generator,
-    fineness: int = 1,
+    fineness: float = 1,
 ) -> Mixture:
     """Fit (n, d) standardised `scores`, whose rows are in random order and whose gaps are NaN.
 

@@ -69,7 +69,8 @@ def test_a_clock_time_goes_round_in_one_day():
 def test_an_angle_is_filled_and_scored_on_the_circle(make):
     """The noise is 15 degrees, and the whole spread 62."""
     truth, table = bearings()
-    imputer = make(rules={"bearing": {"period": 360}}, **QUICK)
+    # With very few trees, some rows would find no donor by chance.
+    imputer = make(rules={"bearing": {"period": 360}}, **QUICK | {"n_estimators": 40})
     filled = imputer.fit_fill(table)
     misses = around(filled.table.bearing - truth)[table.bearing.isna()]
     error, stated = np.sqrt((misses**2).mean()), imputer.errors_.loc["bearing"]

@@ -93,7 +93,8 @@ def test_cuml_forests_apply_on_a_cpu(cuda, monkeypatch, tmp_path):
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     path = tmp_path_factory.mktemp("stored") / "model"
-    maker("AutoImputer")().fit(make_frame(KINDS, 40)).save(path)
+    # With this effort no source is dropped to save time, so the file holds every kind of stage.
+    maker("AutoImputer")(effort="best").fit(make_frame(KINDS, 40)).save(path)
     return path
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cpu import bayes, floats, grow, neighbours, prune, route
+from gpuimpute.backend.cpu import bayes, boost, floats, grow, neighbours, prune, route
 from gpuimpute.backend.cpu import mixture as mixtures
 from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.memory import free_host_memory
@@ -16,6 +16,7 @@ from gpuimpute.backend.types import (
     Array,
     ArrayModule,
     Batch,
+    BoostingPlan,
     ClassRuns,
     Forest,
     LeafIndex,
@@ -78,6 +79,9 @@ class CpuBackend(Backend):
 
     def grow(self, bins: Array, batch: Batch) -> Forest:
         return grow.grow(self.threads, bins, batch)
+
+    def boost(self, bins: Array, plan: BoostingPlan) -> tuple[Forest, Array]:
+        return boost.boost(self.threads, bins, plan)
 
     def apply(self, forest: Forest, bins: Array, out_of_bag: Batch | None = None) -> Array:
         return route.apply(self.threads, forest, bins, out_of_bag)

@@ -363,6 +363,16 @@ def nonzero_bits(typing: Context, flags: types.Array, start: types.Integer) -> _
 
 
 @intrinsic
+def mask_bits(typing: Context, mask: Lanes) -> _Typed:
+    """Return one bit for each of the LINE lanes of a comparison."""
+
+    def emit(context: BaseContext, builder: _Builder, call: Signature, values: _Values) -> _Value:
+        return builder.bitcast(values[0], ir.IntType(LINE))
+
+    return types.int64(mask), emit
+
+
+@intrinsic
 def lowest_bit(typing: Context, bits: types.Integer) -> _Typed:
     """Return the position of the lowest set bit of an integer that is not 0."""
 

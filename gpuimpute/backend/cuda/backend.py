@@ -13,13 +13,14 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cuda import bayes, floats, grow, neighbours, prune, route
+from gpuimpute.backend.cuda import bayes, boost, floats, grow, neighbours, prune, route
 from gpuimpute.backend.cuda import mixture as mixtures
 from gpuimpute.backend.cuda.launcher import Kernels
 from gpuimpute.backend.types import (
     Array,
     ArrayModule,
     Batch,
+    BoostingPlan,
     ClassRuns,
     Forest,
     LeafIndex,
@@ -155,6 +156,10 @@ class CudaBackend(Backend):
     @retrying
     def grow(self, bins: Array, batch: Batch) -> Forest:
         return grow.grow(self.kernels, bins, batch, self.budget)
+
+    @retrying
+    def boost(self, bins: Array, plan: BoostingPlan) -> tuple[Forest, Array]:
+        return boost.boost(self.kernels, bins, plan, self.budget)
 
     @unbatched
     def apply(self, forest: Forest, bins: Array, out_of_bag: Batch | None = None) -> Array:

@@ -60,6 +60,8 @@ class Trial:
     truth: np.ndarray
     weights: np.ndarray  # in its column's error; 0 for a cell that is not like the real gaps
     unlike: np.ndarray  # (p,): the share of the column's gaps that no observed cell is like
+    # For a source that estimates only some columns, (p,) bool: those that it does.
+    candidates: dict[Source, np.ndarray] = field(default_factory=dict)
     findings: TrialFindings = field(default_factory=TrialFindings)
 
     @property
@@ -74,6 +76,13 @@ class Trial:
     def _cells(self) -> tuple[Array, Array]:
         to_device = self.state.backend.to_device
         return to_device(self.rows), to_device(self.columns)
+
+    @cached_property
+    def hidden(self) -> Array:
+        """(n, p) bool: the hidden cells."""
+        cells = np.zeros(self.state.values.shape, bool)
+        cells[self.rows, self.columns] = True
+        return self.state.backend.to_device(cells)
 
     def at_hidden(self, estimates: Array) -> np.ndarray:
         """The entries of an (n, p) matrix in the hidden cells."""

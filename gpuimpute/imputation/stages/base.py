@@ -87,5 +87,5 @@ def move(item: T, to: Callable[[Array], Array]) -> T:
     elif isinstance(item, list | tuple):
         moved = type(item)(move(part, to) for part in item)
     elif getattr(item, "ndim", 0):
-        moved = to(item)
+        moved = to(moved)
     return moved  # type: ignore[no-any-return]

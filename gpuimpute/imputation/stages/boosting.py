@@ -1,295 +1,193 @@
 """Gradient boosting for each column, on the table as it is, gaps and all.
 
-Each round adds a few shallow trees that are fitted to what the earlier rounds missed. A number
-starts from its best hint. A category of few levels is boosted as the indicators of its levels.
+Each round adds a few small trees that are fitted to what the earlier rounds missed. In the trial,
+an output gets rounds for as long as they lower its error on the hidden cells. The real table then
+gets that many. `models/boosting.py` grows the rounds, and `boosted_trees.py` predicts with them.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuimpute.backend.types import Array, Forest, Splitter
+from gpuimpute.backend.types import Array
 from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage
-from gpuimpute.imputation.stages.features import (
-    MAX_PREDICTORS,
-    TreeInputs,
-    bin_features,
-    check_features,
-)
-from gpuimpute.imputation.stages.linear import LINEAR, related_columns
-from gpuimpute.imputation.state import FEW_LEVELS, FillState, Layout, Source
+from gpuimpute.imputation.stages.boosted_trees import BOOSTED, BoostedTrees, BoostingRound, Scores
+from gpuimpute.imputation.stages.features import TreeInputs
+from gpuimpute.imputation.state import FEW_LEVELS, Layout
 from gpuimpute.imputation.training import Training
-from gpuimpute.models.binning import Binning
-from gpuimpute.models.forest import fixed_point, make_batch, queries
+from gpuimpute.models.boosting import Booster, BoostingSettings, Examples
 from gpuimpute.progress import logger
-from gpuimpute.seeds import BOOSTING, spawn_seeds
-from gpuimpute.storage import checks
-from gpuimpute.tags import stored
+from gpuimpute.seeds import BOOSTING, derive_seeds, spawn_seeds
 
-BOOSTED = Source("boosted", usual_weight=0.3)
-_ROUNDS, _TREES, _RATE = 16, 4, 0.4
-_DEPTH, _LEAF_ROWS, _BAG = 7, 10, 0.6
+# A round's learning rates add up to this. Shorter rounds would stop more exactly, but each costs a
+# prediction and a look at the hidden cells.
+_RATE_OF_A_ROUND = 0.9
+_MOST_ROUNDS = 16  # This bounds the time and the model's size. Few outputs reach it.
+# An output stops after this many rounds that have not lowered its error by the least gain.
 _PATIENCE, _LEAST_GAIN = 2, 0.003
-_FEWEST_GAPS = 20
-_ROWS_A_TREE = 2**15
-_SCORES = 2**24  # outputs times rows
+# Trees have this many leaves for each square root of the rows, within a range. More leaves find
+# finer interactions, but they overfit a short table and take longer.
+_LEAVES_A_ROOT, _FEWEST_LEAVES, _MOST_LEAVES = 0.35, 6, 64
+_LEAF_ROWS, _LEAF_PENALTY = 4, 10.0  # Small leaves are allowed, but their means are shrunk.
+_BAG_ROWS = 2**15  # More rows to a tree cost time in proportion, and change its splits little.
+_FEWEST_GAPS = 20  # With fewer, trees cannot learn what a gap means, so they are shown its fill.
 
 
-@stored("boosting round")
+class BoostingChoices(NamedTuple):
+    columns: np.ndarray  # of each output of the trial
+    n_rounds: np.ndarray
+
+
 @dataclass(frozen=True)
-class Round:
-    outputs: tuple[int, ...]  # that it has a forest for
-    forest: Forest
-
-
-@stored("boosted trees")
-@dataclass(frozen=True)
-class BoostedTrees(Stage):
-    """An output is a numeric column, or one level of a category other than its mode."""
-
-    needs, provides = (LINEAR,), (BOOSTED,)
-
-    columns: tuple[int, ...]  # of each output
-    levels: tuple[int, ...]  # 0 for a number
-    # (outputs,) float64 each: an output is offset + slope * start + step * the sum of its forests.
-    offsets: Array
-    slopes: Array
-    steps: Array
-    binning: Binning
-    unfilled: tuple[int, ...]
-    rounds: tuple[Round, ...]
-
-    def run(self, state: FillState) -> None:
-        backend = state.backend
-        bins = bin_features(state, self.binning, self.unfilled)
-        with backend.stage("predict"):
-            scores = self.first_scores(state, state.start, state.gaps)
-            for one in self.rounds:
-                scores.add(one, bins, self.steps)
-            self.offer(state, scores)
-
-    def check(self, layout: Layout, sources: set[Source]) -> None:
-        n_features, n_outputs = (
-            check_features(self.binning, self.unfilled, layout, sources),
-            len(self.columns),
-        )
-        for column, level in zip(self.columns, self.levels, strict=True):
-            checks.check_whole(column, 0, len(layout.n_levels) - 1, "boosted columns")
-            n_levels = int(layout.n_levels[column])
-            checks.require(not n_levels or layout.few_levels[column], "boosted columns")
-            checks.check_whole(level, min(n_levels, 1), max(n_levels - 1, 0), "boosted levels")
-        for numbers in (self.offsets, self.slopes, self.steps):
-            checks.check_finite(numbers, (n_outputs,), "scales of boosting")
-        checks.check_type(self.rounds, tuple)
-        for one in self.rounds:
-            checks.check_type(one, Round)
-            checks.check_positions(one.outputs, n_outputs, "outputs of a round")
-            checks.require(list(one.outputs) == sorted(one.outputs), "outputs of a round")
-            checks.check_forest(one.forest, len(one.outputs), n_features)
-            checks.check_leaves(one.forest, 0)
-
-    def first_scores(self, state: FillState, start: Array, cells: Array) -> _Scores:
-        """The outputs before any round, in the (n, p) bool `cells`."""
-        columns = state.backend.to_device(np.array(self.columns, np.int64))
-        scores = _Scores(state, cells[:, columns].T)
-        outputs = scores.outputs
-        scores.values = self.slopes[outputs] * start[scores.rows, columns[outputs]]
-        scores.values += self.offsets[outputs]
-        return scores
-
-    def offer(self, state: FillState, scores: _Scores) -> None:
-        """Leave `state.filled` as it is: later stages are better served by the forests' fills."""
-        backend, xp = state.backend, state.backend.xp
-        columns, levels = (
-            backend.to_device(np.array(part, np.int64))[scores.outputs]
-            for part in (self.columns, self.levels)
-        )
-        fills, number = state.filled.copy(), levels == 0
-        fills[scores.rows[number], columns[number]] = scores.values[number]
-        if any(self.levels):
-            p, first = fills.shape[1], levels == 1
-            cells = scores.rows.astype(np.int64) * p + columns
-            known = xp.sort(cells[first])
-            shares = xp.zeros((len(known), FEW_LEVELS))
-            places = xp.searchsorted(known, cells[~number])
-            shares[places, levels[~number]] = xp.clip(scores.values[~number], 0, 1)
-            shares[:, 0] = 1.0
-            for level in range(1, FEW_LEVELS):
-                shares[:, 0] -= shares[:, level]
-            state.offer_shares(BOOSTED, known // p, known % p, shares)
-            fills[known // p, known % p] = shares.argmax(axis=1)
-        state.estimates[BOOSTED] = xp.where(state.gaps, state.clip(fills), state.values)
-
-
-class _Scores:
-    """The running value of each output in some of the rows, output after output."""
-
-    def __init__(self, state: FillState, wanted: Array) -> None:
-        self.backend = state.backend
-        self.rows, self.starts = queries(self.backend, wanted)
-        self.outputs = self.backend.xp.nonzero(wanted)[0]
-        self.values: Array = None
-
-    def of(self, outputs: tuple[int, ...]) -> tuple[Array, np.ndarray]:
-        """The places of some outputs' values, and where each output's begin among them."""
-        sizes, chosen = np.diff(self.starts), np.zeros(len(self.starts) - 1, bool)
-        chosen[list(outputs)] = True
-        places = self.backend.xp.nonzero(self.backend.to_device(chosen)[self.outputs])[0]
-        return places, np.concatenate([[0], np.cumsum(sizes[chosen])])
-
-    def add(self, one: Round, bins: Array, steps: Array) -> None:
-        places, starts = self.of(one.outputs)
-        if starts[-1]:
-            found = self.backend.predict(one.forest, bins, self.rows[places], starts, 1)[:, 0]
-            found = self.backend.xp.where(self.backend.xp.isnan(found), 0.0, found)
-            self.values[places] += found * steps[self.outputs[places]]
-
-
-class _Booster:
-    """Grows rounds on one table, for the columns in (p,) bool `wanted`."""
-
-    def __init__(self, training: Training, predictors: np.ndarray, wanted: np.ndarray) -> None:
-        state, self.seed = training.state, training.seed
-        self.state, backend, layout = state, state.backend, state.layout
-        xp = backend.xp
-        n_gaps = backend.to_host(state.gaps.sum(axis=0))
-        lessons = TreeInputs(training, n_gaps >= _FEWEST_GAPS)
-        counts = np.where(layout.few_levels, layout.n_levels - 1, layout.n_levels == 0) * wanted
-        self.columns = columns = np.repeat(np.arange(len(counts)), counts)
-        self.is_level = layout.n_levels[columns] > 0
-        ranks = np.arange(len(columns)) - (np.cumsum(counts) - counts)[columns]
-        self.levels = (ranks + 1) * self.is_level
-        self.lessons, self.predictors = lessons, lessons.columns(predictors)[columns]
-        self.bins = lessons.bins()
-        # Best splits take twice as long. They pay for levels, and for gaps that come together.
-        pays = layout.few_levels.any() or training.links.n_blocks
-        self.splitter: Splitter = "best" if pays else "random"
-
-        on_device, levels = backend.to_device(columns), backend.to_device(self.levels)
-        truth = lessons.truth[:, on_device]
-        self.truth = xp.where(levels > 0, truth == levels, truth).T
-        examples = lessons.examples[:, on_device]
-        hits = backend.to_host((examples & (truth == levels)).sum(axis=0))
-        priors = hits / np.maximum(lessons.n_examples[columns], 1)
-        # A power of two that brings every residual within [-1, 1].
-        self.scales = 2.0 ** np.ceil(np.log2(2 * (layout.highs - layout.lows)[columns] + 1e-300))
-        self.empty = BoostedTrees(
-            tuple(columns.tolist()),
-            tuple(self.levels.tolist()),
-            backend.to_device(np.where(self.is_level, priors, 0.0)),
-            backend.to_device(np.where(self.is_level, 0.0, 1.0)),
-            backend.to_device(self.scales * _RATE),
-            lessons.binning,
-            lessons.unfilled,
-            (),
-        )
-        self.weights = xp.ascontiguousarray(examples.T).astype(np.int32)
-        self.learned = self.empty.first_scores(state, lessons.start, lessons.examples)
-        self.asked = self.empty.first_scores(state, state.start, state.gaps)
-
-    def grow(self, outputs: np.ndarray, number: int, last: bool) -> Round:
-        """Add a round for some outputs. After the `last`, no residual is needed."""
-        backend, xp, learned = self.state.backend, self.state.backend.xp, self.learned
-        with backend.stage("grow"):
-            places, _ = learned.of(tuple(outputs.tolist()))
-            own, rows, scores = (
-                learned.outputs[places],
-                learned.rows[places],
-                learned.values[places],
-            )
-            # A probability that is past 0 or 1 on the right side needs no correction.
-            scores = xp.where(backend.to_device(self.is_level)[own], xp.clip(scores, 0, 1), scores)
-            missed = (self.truth[own, rows] - scores) / backend.to_device(self.scales)[own]
-            targets = xp.zeros(self.weights.shape, np.int64)
-            targets[own, rows] = fixed_point(backend, xp.clip(missed, -1, 1))
-            n_examples = np.maximum(self.lessons.n_examples[self.columns[outputs]], 1)
-            keys = self.columns[outputs] * FEW_LEVELS + self.levels[outputs]
-            n_keys = FEW_LEVELS * self.state.values.shape[1]
-            batch = make_batch(
-                backend,
-                n_levels=self.lessons.n_levels,
-                targets=targets,
-                target_of=outputs,
-                weights=self.weights,
-                weights_of=outputs,
-                n_classes=0,
-                columns=self.predictors[outputs],
-                seeds=spawn_seeds(self.seed, n_keys, BOOSTING, number)[keys],
-                n_trees=_TREES,
-                max_features=self.predictors.shape[1],
-                bag=np.minimum(_BAG, _ROWS_A_TREE / n_examples),
-                min_leaf=_LEAF_ROWS,
-                max_depth=_DEPTH,
-                splitter=self.splitter,
-            )
-            one = Round(tuple(outputs.tolist()), backend.grow(self.bins, batch))
-        with backend.stage("predict"):
-            for scores in [self.asked] + [learned] * (not last):
-                scores.add(one, self.bins, self.empty.steps)
-        return one
-
-
-@dataclass
 class BoostingLearner(Learner):
-    """Each output gets rounds for as long as they lower its error on the trial's hidden cells."""
-
     uses_copies = True
 
-    def tune(self, trial: Trial) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    rate: float  # the learning rate
+
+    def tune(self, trial: Trial) -> BoostingChoices:
         state, backend = trial.state, trial.state.backend
-        predictors = related_columns(trial.training, state.layout.predictors, MAX_PREDICTORS)
-        booster = _Booster(trial.training, predictors, trial.training.to_model)
-        asked, n_outputs = booster.asked, len(booster.columns)
-        # Find each output's hidden cells among its gaps.
-        n_rows, sizes = (
-            len(state.values),
-            np.bincount(trial.columns, minlength=len(predictors)),
-        )
-        outputs = np.repeat(np.arange(n_outputs), sizes[booster.columns])
-        cells = np.concatenate(
-            [np.arange(0), *(np.flatnonzero(trial.columns == j) for j in booster.columns)]
-        )
-        places = backend.xp.searchsorted(
-            asked.outputs * n_rows + asked.rows,
-            backend.to_device(outputs * n_rows + trial.rows[cells]),
-        )
-        is_level = booster.is_level[outputs]
-        truth = np.where(
-            is_level, trial.truth[cells] == booster.levels[outputs], trial.truth[cells]
-        )
+        grower = RoundGrower(trial.training, trial.training.to_model, self.rate)
+        model, n_outputs = grower.without_rounds, len(grower.columns)
+        scores = model.first_scores(backend, state.start, trial.hidden)
+        losses = _HiddenLosses(trial, grower, scores)
 
-        def losses() -> np.ndarray:
-            scores = backend.to_host(asked.values[places])
-            scores = np.where(is_level, scores.clip(0, 1), scores)
-            return np.bincount(outputs, (scores - truth) ** 2, n_outputs)
-
-        lowest, n_rounds = losses(), np.zeros(n_outputs, int)
-        kept = asked.values.copy()
-        for number in range(_ROUNDS):
-            active = np.flatnonzero((number - n_rounds < _PATIENCE) & (lowest > 0))
-            if not len(active):
+        best_values, best_losses = scores.values.copy(), losses.of(scores)
+        n_rounds = np.zeros(n_outputs, int)
+        for number in range(_MOST_ROUNDS):
+            growing = np.flatnonzero((number - n_rounds < _PATIENCE) & (best_losses > 0))
+            if not len(growing):
                 break
-            booster.grow(active, number, number == _ROUNDS - 1)
-            found = losses()
-            better = found < lowest * (1 - _LEAST_GAIN)
-            lowest[better], n_rounds[better] = found[better], number + 1
-            kept = backend.xp.where(backend.to_device(better)[asked.outputs], asked.values, kept)
-        asked.values = kept
-        booster.empty.offer(state, asked)
-        return predictors, booster.columns, n_rounds
+            new_round = grower.grow(growing, number)
+            with backend.stage("predict"):
+                model.add_round(backend, new_round, grower.bins, scores)
+            new_losses = losses.of(scores)
+            improved = new_losses < best_losses * (1 - _LEAST_GAIN)
+            best_losses[improved], n_rounds[improved] = new_losses[improved], number + 1
+            is_best = backend.to_device(improved)[scores.outputs]
+            best_values = backend.xp.where(is_best, scores.values, best_values)
+        model.offer(state, scores._replace(values=best_values))
+        trial.candidates[BOOSTED] = np.isin(np.arange(state.layout.n_columns), grower.columns)
+        return BoostingChoices(grower.columns, n_rounds)
 
-    def fit(self, training: Training, choices: tuple[np.ndarray, ...]) -> list[Stage]:
-        state, (predictors, columns, n_rounds) = training.state, choices
+    def fit(self, training: Training, choices: BoostingChoices) -> list[Stage]:
         logger.info("Boosting")
         wanted = training.columns_for(BOOSTED)
-        booster, n_rounds = (
-            _Booster(training, predictors, wanted),
-            n_rounds[wanted[columns]],
+        if not wanted.any():
+            return []
+        grower = RoundGrower(training, wanted, self.rate)
+        n_rounds = choices.n_rounds[wanted[choices.columns]]
+        rounds = tuple(
+            grower.grow(np.flatnonzero(n_rounds > number), number)
+            for number in range(n_rounds.max(initial=0))
         )
-        most = n_rounds.max(initial=0)
-        rounds = [booster.grow(np.flatnonzero(n_rounds > k), k, k == most - 1) for k in range(most)]
-        booster.empty.offer(state, booster.asked)
-        return [replace(booster.empty, rounds=tuple(rounds))]
+        stage = replace(grower.without_rounds, rounds=rounds)
+        stage.run(training.state, grower.bins)
+        return [stage]
+
+
+class RoundGrower:
+    """Grows rounds on one table, for the outputs of the columns in (p,) bool `wanted`."""
+
+    def __init__(self, training: Training, wanted: np.ndarray, rate: float) -> None:
+        backend, layout = training.backend, training.layout
+        inputs = TreeInputs(training, unfilled=training.state.gap_counts >= _FEWEST_GAPS)
+        self.columns, self.levels = _list_outputs(layout, wanted)
+        self.bins = inputs.bins()
+        settings = _settings(len(self.bins), rate)
+
+        # The booster takes each output from its lowest value, over a power of two above its range.
+        is_level = self.levels > 0
+        lows = np.where(is_level, 0.0, layout.lows[self.columns])
+        ranges = np.where(is_level, 1.0, layout.highs[self.columns]) - lows
+        scales = 2.0 ** np.ceil(np.log2(ranges + 1e-300))
+        self.without_rounds = BoostedTrees(
+            tuple(self.columns.tolist()),
+            tuple(self.levels.tolist()),
+            offsets=backend.to_device(np.where(is_level, self._level_shares(inputs), 0.0)),
+            slopes=backend.to_device(np.where(is_level, 0.0, 1.0)),
+            # A forest predicts the mean of its trees, and a round is their sum.
+            steps=backend.to_device(scales * settings.n_trees),
+            binning=inputs.binning,
+            unfilled=inputs.unfilled,
+            rounds=(),
+        )
+
+        first = self.without_rounds.first_scores(backend, inputs.start, inputs.examples)
+        low, scale = (backend.to_device(numbers)[first.outputs] for numbers in (lows, scales))
+        examples = Examples(
+            first.rows,
+            targets=(self.targets(inputs, first) - low) / scale,
+            scores=(first.values - low) / scale,
+            offsets=first.offsets,
+            lows=np.zeros(len(lows)),
+            highs=ranges / scales,
+        )
+        # An output's seed depends on its column and level, and not on which others are grown.
+        keys = self.columns * FEW_LEVELS + self.levels
+        seeds = derive_seeds(spawn_seeds(training.seed, 1, BOOSTING), keys)
+        candidates = inputs.with_hints(training.related_columns)[self.columns]
+        table = inputs.describe(self.bins)
+        self.booster = Booster(backend, table, examples, candidates, seeds, settings)
+
+    def grow(self, outputs: np.ndarray, number: int) -> BoostingRound:
+        return BoostingRound(tuple(outputs.tolist()), self.booster.grow(outputs, number))
+
+    def targets(self, inputs: TreeInputs, scores: Scores) -> Array:
+        """What each of the `scores` should be: the cell's number, or 1 if it has the level."""
+        backend = inputs.state.backend
+        columns = backend.to_device(self.columns)[scores.outputs]
+        levels = backend.to_device(self.levels)[scores.outputs]
+        truth = inputs.truth[scores.rows, columns]
+        return backend.xp.where(levels > 0, truth == levels, truth)
+
+    def _level_shares(self, inputs: TreeInputs) -> np.ndarray:
+        """The share of each output's examples that have its level."""
+        backend = inputs.state.backend
+        columns, levels = backend.to_device(self.columns), backend.to_device(self.levels)
+        has_level = inputs.examples[:, columns] & (inputs.truth[:, columns] == levels)
+        n_examples = np.maximum(inputs.n_examples[self.columns], 1)
+        return np.asarray(backend.to_host(has_level.sum(axis=0)) / n_examples)
+
+
+class _HiddenLosses:
+    """Sums each output's squared errors over the trial's hidden cells, on the host."""
+
+    def __init__(self, trial: Trial, grower: RoundGrower, scores: Scores) -> None:
+        self.backend, self.n_outputs = trial.state.backend, len(grower.columns)
+        self.outputs = np.repeat(np.arange(self.n_outputs), np.diff(scores.offsets))
+        levels = grower.levels[self.outputs]
+        self.is_level = levels > 0
+        # Both the scores and the trial list a column's hidden cells in the order of their rows.
+        first_cells = np.searchsorted(trial.columns, grower.columns)
+        ranks = np.arange(len(self.outputs)) - scores.offsets[self.outputs]
+        truth = trial.truth[first_cells[self.outputs] + ranks]
+        self.targets = np.where(self.is_level, truth == levels, truth)
+
+    def of(self, scores: Scores) -> np.ndarray:
+        values = self.backend.to_host(scores.values)
+        values = np.where(self.is_level, values.clip(0, 1), values)
+        return np.bincount(self.outputs, (values - self.targets) ** 2, self.n_outputs)
+
+
+def _list_outputs(layout: Layout, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The column and the level of each output. A category of many levels gets none."""
+    levels = np.arange(FEW_LEVELS)
+    for_number = (layout.n_levels[:, None] == 0) & (levels == 0)
+    for_level = layout.few_levels[:, None] & (levels > 0) & (levels < layout.n_levels[:, None])
+    columns, levels = np.nonzero(wanted[:, None] & (for_number | for_level))
+    return np.ascontiguousarray(columns), np.ascontiguousarray(levels)
+
+
+def _settings(n_rows: int, rate: float) -> BoostingSettings:
+    return BoostingSettings(
+        n_trees=round(_RATE_OF_A_ROUND / rate),
+        max_leaves=int(np.clip(_LEAVES_A_ROOT * n_rows**0.5, _FEWEST_LEAVES, _MOST_LEAVES)),
+        min_leaf=_LEAF_ROWS,
+        rate=rate,
+        penalty=_LEAF_PENALTY,
+        bag_rows=_BAG_ROWS,
+    )

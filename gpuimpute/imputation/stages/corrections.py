@@ -9,9 +9,9 @@ import numpy as np
 
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
-from gpuimpute.imputation.stages.linear import one_thread
 from gpuimpute.imputation.state import FillState
 from gpuimpute.imputation.training import Training
+from gpuimpute.models.ridge import one_thread
 
 _MOST_ROWS, _MOST_CELLS = 2**14, 2**18
 _PRIOR_ROWS = (

@@ -1,4 +1,8 @@
-"""What the trees of a column see: the other columns, and its own hints."""
+"""What the trees of a column see: the other columns, and its own hints.
+
+A hint is an earlier stage's estimate of a cell that was made without the cell's own value. The
+features are the p columns, then their first hints, then their second, and so on.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,16 @@ import numpy as np
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.state import FillState, Layout, Source
 from gpuimpute.imputation.training import Training
-from gpuimpute.models.binning import Binning, fit_binning
+from gpuimpute.models.binning import Binning
+from gpuimpute.models.boosting import BinnedTable
 from gpuimpute.storage import checks
 
-MAX_PREDICTORS = 63  # with the linear model, four vectors of 16
-EVEN_BINS = 0.5  # squared error is made in the tails, which bins of equal counts would blur
-_CHECKED_ROWS = 1000
-_BINNED_CELLS = 2**20
+_CHECKED_ROWS = 1000  # These give an explained share to a few percent, and are quick to copy.
+_BINNED_CELLS = 2**20  # The CPU bins this many at once, which bounds the copy that it makes.
 
 
 def _cells(state: FillState, unfilled: tuple[int, ...]) -> Array:
+    """The filled table, but with the gaps of the `unfilled` columns still open."""
     if not unfilled:
         return state.filled
     raw = state.backend.to_device(np.isin(np.arange(state.values.shape[1]), unfilled))
@@ -73,7 +77,8 @@ class TreeInputs:
     """The rows that trees learn from: the fitted rows, and below them their masked copies.
 
     A fitted row teaches the columns that it has, and a copy those that were hidden in it.
-    `unfilled` is (p,) bool; linked columns always are, or trees would lean on each other's fills.
+    The columns in (p,) bool `unfilled` show their gaps to the trees. So do columns that go missing
+    together, whose trees would otherwise rely on each other's fills.
     """
 
     def __init__(self, training: Training, unfilled: np.ndarray) -> None:
@@ -82,7 +87,7 @@ class TreeInputs:
         xp, n_levels = state.backend.xp, state.layout.n_levels
         self.truth, self.examples = state.values, training.examples
         self.start = state.start
-        if state.layout.allowed is not None:  # a fill would pass on what a barred column says
+        if state.layout.allowed is not None:  # A fill would pass on what a barred column says.
             unfilled = np.ones_like(unfilled)
         if (copies := self.copies) is not None:
             unfilled = unfilled | training.links.linked
@@ -90,12 +95,9 @@ class TreeInputs:
             self.examples = xp.concatenate([self.examples, copies.hidden])
             self.start = xp.concatenate([self.start, copies.state.start])
         self.n_examples = state.backend.to_host(self.examples.sum(axis=0))
-        # A column with hardly a gap to learn from is better filled.
         self.unfilled = tuple(np.flatnonzero(unfilled & state.has_gaps).tolist())
         self.n_levels = np.concatenate([n_levels, np.zeros(len(n_levels) * len(state.hints), int)])
-        apart = np.isin(np.arange(len(self.n_levels)), self.unfilled)
-        features = _beside(state, [_cells(state, self.unfilled), *state.hints])
-        self.binning = fit_binning(state.backend, features, self.n_levels, EVEN_BINS, apart)
+        self.binning = training.binning
 
     def bins(self) -> Array:
         state, copies, xp = self.state, self.copies, self.state.backend.xp
@@ -106,13 +108,27 @@ class TreeInputs:
         cells = xp.where(copies.hidden, _cells(copies.state, self.unfilled), cells)
         return xp.concatenate([bins, _bin(copies.state, self.binning, cells)])
 
-    def columns(self, predictors: np.ndarray, offered: np.ndarray | None = None) -> np.ndarray:
-        """Add each column's hints to its (p, q) `predictors`; the first only where `offered`."""
+    def describe(self, bins: Array) -> BinnedTable:
+        """Say what the columns of `bins` hold, for a booster."""
+        to_host = self.state.backend.to_host
+        has_gaps = np.isin(np.arange(len(self.n_levels)), self.unfilled)
+        n_edges = np.isfinite(to_host(self.binning.edges)).sum(axis=1)
+        last_bins = np.where(has_gaps, to_host(self.binning.gap_bins), n_edges)
+        return BinnedTable(bins, last_bins, has_gaps, unordered=self.n_levels > 2)
+
+    def with_hints(
+        self, predictors: np.ndarray, with_first: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Put each column's own hints, the latest first, before its (p, q) `predictors`.
+
+        Only the columns in (p,) bool `with_first` get the first hint. Padding, -1, comes last.
+        """
         p = len(predictors)
         hints = np.arange(p)[:, None] + p * np.arange(1, len(self.state.hints) + 1)
         # A hint that is the same in every row would only take a place.
         hints[self.state.backend.to_host(self.binning.gap_bins)[hints] <= 1] = -1
-        if offered is not None:
-            hints[~offered, :1] = -1
-        chosen = -np.sort(-np.column_stack([hints, predictors]), axis=1)
+        if with_first is not None:
+            hints[~with_first, :1] = -1
+        chosen = np.column_stack([hints[:, ::-1], predictors])
+        chosen = np.take_along_axis(chosen, np.argsort(chosen < 0, axis=1, kind="stable"), axis=1)
         return chosen[:, : max((chosen >= 0).sum(axis=1).max(), 1)]

@@ -63,7 +63,9 @@ def _tame_ends(state: FillState) -> np.ndarray:
         far &= (reach[:, :1] > 0) | (inward[:, :-1] <= _FEW)
         first = far.argmax(axis=1)[:, None] + xp.arange(2)
         ends.append(
-            backend.to_host(xp.where(far.any(axis=1)[:, None], values[columns, first], np.nan)).T
+            backend.to_host(
+                xp.where(xp.any(far, axis=1)[:, None], values[columns, first], np.nan)
+            ).T
         )
     return np.where(state.layout.n_levels == 0, ends, np.nan)
 

@@ -6,11 +6,10 @@ and uses only observed cells. Its estimates start the fill, and the trees refine
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from gpuimpute.backend import Backend
 from gpuimpute.backend.cpu.backend import CpuBackend
@@ -19,22 +18,20 @@ from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage, move, run_with_copies
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
 from gpuimpute.imputation.training import Training
+from gpuimpute.models.correlation import correlation_strengths, strongest
 from gpuimpute.models.mixture import fit_mixture
+from gpuimpute.models.ridge import one_thread
 from gpuimpute.seeds import LINEAR as LINEAR_STREAM
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
-_SAMPLE_ROWS, _SAMPLE_CELLS = 2**13, 2**22
+# The mixture is fitted on a sample. More rows would cost time in proportion, and the trees make up
+# for what it lacks.
+_SAMPLE_ROWS, _COARSE_ROWS, _SAMPLE_CELLS = 2**13, 2**11, 2**22
 _FARTHEST = 1e3  # standard deviations; keeps a wild value in new rows from overflowing
 _LEVEL_ROWS = 30  # a rarer level gets no score, which would only repeat its own rows' values
 LINEAR = Source("linear", usual_weight=0.25, for_categories=False, n_hints=1)
 MEAN = Source("mean", usual_weight=0.0)
-_BLAS = ThreadpoolController()
-
-
-def one_thread() -> AbstractContextManager[object]:
-    """A sum that BLAS splits among threads would depend on their number."""
-    return _BLAS.limit(limits=1, user_api="blas")  # type: ignore[no-any-return]
 
 
 @stored("column group")
@@ -129,17 +126,23 @@ def _standardised(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 def related_groups(scores: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
     """Split `columns` into groups, each a first column and those most correlated with it."""
-    groups, points = [], np.nan_to_num(scores)
-    for left in range(-(-len(columns) // MIXTURE_COLUMNS), 0, -1):
-        order = np.argsort(-np.abs(points[:, columns[0]] @ points)[columns], kind="stable")
-        size = -(-len(columns) // left)
-        groups.append(np.sort(columns[order[:size]]))
-        columns = np.sort(columns[order[size:]])
+    groups = []
+    for groups_left in range(math.ceil(len(columns) / MIXTURE_COLUMNS), 0, -1):
+        size = math.ceil(len(columns) / groups_left)
+        if groups_left > 1:
+            strengths = correlation_strengths(scores[:, columns[:1]], scores[:, columns])
+            columns = columns[strongest(strengths[0])]
+        groups.append(np.sort(columns[:size]))
+        columns = np.sort(columns[size:])
     return groups
 
 
 def _score_levels(codes: np.ndarray, n_levels: int, others: np.ndarray) -> np.ndarray:
-    """Place the levels on the one scale that the other columns predict best."""
+    """Place the levels on the one scale that the other columns predict best.
+
+    That is Fisher's first discriminant: the direction in which the levels' means of the whitened
+    other columns differ most. With under three common levels, the mode stands against the rest.
+    """
     observed = ~np.isnan(codes)
     codes, others = codes[observed].astype(np.int64), np.nan_to_num(others[observed])
     counts = np.bincount(codes, minlength=n_levels)
@@ -150,74 +153,79 @@ def _score_levels(codes: np.ndarray, n_levels: int, others: np.ndarray) -> np.nd
     else:
         variances, axes = np.linalg.eigh(others.T @ others / len(others))
         sums = np.column_stack([np.bincount(codes, column, n_levels) for column in others.T])
-        means = sums[common] / (counts[common, None] + 5) @ axes / np.sqrt(variances + 0.05)
+        means = sums[common] / (counts[common, None] + 5)  # A small level is shrunk towards 0.
+        means = means @ axes / np.sqrt(variances + 0.05)
         weighted = means * np.sqrt(counts[common, None])
         scores[common] = means @ np.linalg.eigh(weighted.T @ weighted)[1][:, -1]
     _, centre, scale = _standardised(scores[codes, None])
     return (scores - centre) / scale
 
 
-def _fit(training: Training, informing: np.ndarray, twice: bool) -> LinearMixture:
-    """Fit a sample of the rows. Columns outside `informing` are expected at their mean."""
-    backend, n_levels = training.backend, training.layout.n_levels
-    host = CpuBackend(backend.n_jobs)
-    rng = training.random(LINEAR_STREAM)
-    most = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(n_levels)))
-    with backend.stage("fit mixture"), one_thread():
-        sample, is_category = training.sample(most, rng), n_levels > 0
+def _sample(training: Training, most_rows: int, rng: np.random.Generator) -> np.ndarray:
+    rows_that_fit = max(1000, _SAMPLE_CELLS // training.layout.n_columns)
+    return training.sample(min(most_rows, rows_that_fit), rng)
+
+
+@dataclass(frozen=True)
+class LinearLearner(Learner):
+    """Fits mixtures on samples of the rows, on the host.
+
+    The trial's mixture has seen all but the hidden cells, so the real table keeps it. Further
+    mixtures are averaged with it. Columns outside `informing` are expected at their mean.
+    """
+
+    informing: np.ndarray  # (p,) bool
+    n_mixtures: int = 1
+    coarse: bool = False
+
+    def tune(self, trial: Trial) -> LinearMixture:
+        """Return the first mixture, on the host."""
+        training, backend = trial.training, trial.training.backend
+        with backend.stage("fit mixture"), one_thread():
+            stage = self._fit_first(training)
+        run_with_copies(move(stage, backend.to_device), training)
+        return stage
+
+    def fit(self, training: Training, choices: LinearMixture) -> list[Stage]:
+        groups = choices.groups
+        with training.backend.stage("fit mixture"), one_thread():
+            for number in range(1, self.n_mixtures):
+                groups += self._fit_further(training, choices, number)
+        stage = move(replace(choices, groups=groups), training.backend.to_device)
+        return run_with_copies(stage, training)
+
+    def _fit_first(self, training: Training) -> LinearMixture:
+        n_levels, host = training.layout.n_levels, CpuBackend(training.backend.n_jobs)
+        rng, is_category = training.random(LINEAR_STREAM), n_levels > 0
+        sample = _sample(training, _COARSE_ROWS if self.coarse else _SAMPLE_ROWS, rng)
         # Until it has scores, a category counts as its mode against the rest.
         scores, centres, scales = _standardised(
             np.where(is_category, np.minimum(sample, 1), sample)
         )
         centres[is_category], scales[is_category] = 0.0, 1.0
         level_scores, groups = [np.zeros(count) for count in n_levels], []
-        for columns in related_groups(scores, np.flatnonzero(informing)):
+        for columns in related_groups(scores, np.flatnonzero(self.informing)):
             for column in columns[is_category[columns]]:
                 others, codes = scores[:, columns[columns != column]], sample[:, column]
                 level_scores[column] = _score_levels(codes, n_levels[column], others)
                 observed = ~np.isnan(codes)
                 scores[observed, column] = level_scores[column][codes[observed].astype(int)]
             own = np.ascontiguousarray(scores[:, columns])
-            groups.append(ColumnGroup(columns, fit_mixture(host, own, is_category[columns], rng)))
-            if twice:
-                finer = fit_mixture(host, rng.permutation(own), is_category[columns], rng, 2)
-                groups.append(ColumnGroup(columns, finer))
-        stage = LinearMixture(centres, scales, np.concatenate(level_scores), tuple(groups))
-        return move(stage, backend.to_device)
+            mixture = fit_mixture(host, own, is_category[columns], rng, 0.5 if self.coarse else 1)
+            groups.append(ColumnGroup(columns, mixture))
+        return LinearMixture(centres, scales, np.concatenate(level_scores), tuple(groups))
 
-
-@dataclass(frozen=True)
-class LinearLearner(Learner):
-    informing: np.ndarray  # (p,) bool
-    # Average two mixtures, one with twice the components. The trial makes do with the first.
-    twice: bool = False
-
-    def tune(self, trial: Trial) -> None:
-        run_with_copies(_fit(trial.training, self.informing, False), trial.training)
-
-    def fit(self, training: Training, choices: None) -> list[Stage]:
-        return run_with_copies(_fit(training, self.informing, self.twice), training)
-
-
-def related_columns(training: Training, informing: np.ndarray, most: int) -> np.ndarray:
-    """Return (p, q) columns among `informing` for each column to split on, padded with -1.
-
-    Past `most`, the most correlated are kept, so a tree costs the same however wide the table.
-    """
-    layout, candidates = training.layout, np.flatnonzero(informing)
-    targets = np.arange(layout.n_columns)[:, None]
-    if len(candidates) <= most + 1:
-        chosen = np.tile(candidates, (layout.n_columns, 1))
-    else:
-        n_rows = max(1000, _SAMPLE_CELLS // layout.n_columns)
-        sample = training.sample(n_rows, np.random.default_rng(0), training.state.numbers)
-        points = np.nan_to_num(_standardised(sample)[0])
-        others, parts = points[:, candidates], []
-        with one_thread():
-            for first in range(0, layout.n_columns, 256):
-                strength = np.abs(points[:, first : first + 256].T @ others)
-                strength[~layout.may_inform(targets[first : first + 256], candidates)] = -1
-                parts.append(candidates[np.argpartition(-strength, most, axis=1)[:, :most]])
-        chosen = np.concatenate(parts)
-    chosen = np.where(layout.may_inform(targets, chosen), chosen, -1)
-    return -np.sort(-chosen, axis=1)[:, :most]
+    def _fit_further(
+        self, training: Training, first: LinearMixture, number: int
+    ) -> tuple[ColumnGroup, ...]:
+        """Fit the first mixture's groups again, with twice the components where it has several."""
+        n_levels, host = training.layout.n_levels, CpuBackend(training.backend.n_jobs)
+        rng = training.random(LINEAR_STREAM, number)
+        scores = first.standardise(host, n_levels, _sample(training, _SAMPLE_ROWS, rng))
+        groups = []
+        for group in first.groups:
+            own = np.ascontiguousarray(scores[:, group.columns])
+            fineness = 2 if group.mixture.n_components > 1 else 0
+            mixture = fit_mixture(host, own, n_levels[group.columns] > 0, rng, fineness)
+            groups.append(ColumnGroup(group.columns, mixture))
+        return tuple(groups)

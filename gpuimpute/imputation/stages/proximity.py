@@ -10,11 +10,10 @@ import numpy as np
 from gpuimpute.backend.types import Array, Forest, LeafIndex, Splitter
 from gpuimpute.imputation.scoring.trial import N_FOLDS, Trial
 from gpuimpute.imputation.stages.base import Learner, Stage, few_trees
-from gpuimpute.imputation.stages.column_forests import CATEGORY_PASSES, ColumnGrower
-from gpuimpute.imputation.stages.features import EVEN_BINS
+from gpuimpute.imputation.stages.forest_growing import CATEGORY_PASSES, ColumnGrower
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
 from gpuimpute.imputation.training import Training
-from gpuimpute.models.binning import Binning, fit_binning
+from gpuimpute.models.binning import EVEN_BINS, Binning, fit_binning
 from gpuimpute.models.cuml import grow_cuml
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch
 from gpuimpute.progress import logger
@@ -23,7 +22,7 @@ from gpuimpute.seeds import PROXIMITY, spawn_seeds
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
-DONORS = Source("proximity", usual_weight=0.2)
+DONORS = Source("proximity", usual_weight=0.2, cost=2.0, serves_all_columns=True)
 _LABEL_TREES = 200
 
 
@@ -201,12 +200,13 @@ class OnePassLearner(Learner):
 
     settings: ProximitySettings
     n_trees: int
+    always: bool = False  # The pass is made even if the blend gives it no weight.
 
     def tune(self, trial: Trial) -> None:
-        ProximityGrower(trial.training, self.settings, None).grow_pass(self.n_trees // 2 or 1, 0)
+        ProximityGrower(trial.training, self.settings, None).grow_pass(max(self.n_trees // 2, 1), 0)
 
     def fit(self, training: Training, choices: None) -> list[Stage]:
-        if not training.blended[DONORS].any():
+        if not (self.always or training.columns_for(DONORS).any()):
             return []
         logger.info("Proximity forest")
         grower = ProximityGrower(training, self.settings, None)
@@ -228,7 +228,8 @@ class PassesLearner(Learner):
         state, training, findings = trial.state, trial.training, trial.findings
         grower, by_pass = ProximityGrower(training, self.settings, state.layout.label), []
         for number in range(self.n_passes):
-            _predict_labels(training, few_trees(self.label_trees), number)
+            if state.layout.label is not None:
+                _predict_labels(training, few_trees(self.label_trees), number)
             grower.grow_pass(few_trees(self.n_trees), number)
             by_pass.append(trial.at_hidden(state.filled))
         # The best pass without each fold of hidden cells in turn, then with all of them.
@@ -256,14 +257,15 @@ class PassesLearner(Learner):
             )
             if not training.for_new_rows:
                 passes.clear()
-        return [grower.stage(passes), *_predict_labels(training, self.label_trees, n_passes)]
+        stages: list[Stage] = [grower.stage(passes)]
+        if (training.to_model & state.layout.is_label).any():
+            stages += _predict_labels(training, self.label_trees, n_passes)
+        return stages
 
 
 def _predict_labels(training: Training, n_trees: int, number: int) -> list[Stage]:
-    """Fill the label's gaps, if there is a label, from a forest grown on the labelled rows."""
+    """Fill the label's gaps from a forest that is grown on the labelled rows."""
     layout = training.layout
-    if not (training.to_model & layout.is_label).any():
-        return []
     columns = np.append(np.flatnonzero(layout.predictors & ~layout.is_label), -1)
     predictors = np.broadcast_to(columns, (len(layout.is_label), len(columns)))
     grower = ColumnGrower(training, predictors, splitter="best")

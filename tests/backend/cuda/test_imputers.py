@@ -1,6 +1,7 @@
 """Each method gives the same table on both devices, and keeps its data on the GPU."""
 
 from copy import copy
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,8 @@ import pytest
 
 import gpuimpute as gi
 from gpuimpute.backend.cpu.launcher import Threads
-from gpuimpute.imputation.stages import blend, boosting
+from gpuimpute.imputation.effort import EFFORTS
+from gpuimpute.imputation.stages import blend_weights, boosting
 
 FEW = {"n_estimators": 4, "max_iter": 2, "random_state": 3}
 IMPUTERS = {
@@ -100,9 +102,11 @@ def costs(cuda, counters, n_rows, n_columns, **options):
 @pytest.mark.parametrize("method", ["proximity", "auto"])
 def test_launches_do_not_grow_with_trees_or_columns(cuda, counters, method, monkeypatch):
     # Boosting stops when it no longer gains, which depends on the values. Hold it to two rounds.
-    monkeypatch.setattr(boosting, "_ROUNDS", 2)
+    monkeypatch.setattr(boosting, "_MOST_ROUNDS", 2)
     monkeypatch.setattr(boosting, "_LEAST_GAIN", -np.inf)
-    monkeypatch.setattr(blend, "_LEAST_WEIGHT", -np.inf)  # no source is dropped, likewise
+    # Likewise, no source is dropped.
+    monkeypatch.setattr(blend_weights, "_LEAST_WEIGHT", -np.inf)
+    monkeypatch.setitem(EFFORTS, "balanced", replace(EFFORTS["balanced"], least_gain=0))
     few, many = (
         costs(cuda, counters, 60, n_columns, method=method, n_estimators=n_trees, max_iter=1)
         for n_trees, n_columns in ((2, 3), (12, 9))

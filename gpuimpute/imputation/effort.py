@@ -1,0 +1,68 @@
+"""What `effort` means: how much of each model a method fits. docs/methods.md has the trade-offs.
+
+Work is counted in trees, rounds and rows, never in seconds, so a result does not depend on the
+machine.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gpuimpute.backend.types import MAX_TREES
+from gpuimpute.parameters import check_choice
+
+
+@dataclass(frozen=True)
+class Effort:
+    # How many linear mixtures are averaged. The first is the trial's own, so it costs nothing more.
+    n_mixtures: int
+    coarse_mixture: bool  # The first mixture has fewer components, and is fitted on fewer rows.
+    learning_rate: float  # of boosting. A lower rate is more accurate, and needs more trees.
+    tree_share: float  # The column-wise methods grow this multiple of `n_estimators`.
+    proximity_share: float  # The method "proximity" grows this multiple of it.
+    with_forests: bool  # They try forests and proximities beside boosting.
+    repeats_passes: bool  # The column forests may make more than one pass.
+    # A source is fitted only where it lowers the squared error by this share times its cost.
+    least_gain: float
+
+
+EFFORTS = {
+    "fast": Effort(
+        n_mixtures=1,
+        coarse_mixture=True,
+        learning_rate=0.3,
+        tree_share=0.25,
+        proximity_share=0.3,
+        with_forests=False,
+        repeats_passes=False,
+        least_gain=0.01,
+    ),
+    "balanced": Effort(
+        n_mixtures=2,
+        coarse_mixture=False,
+        learning_rate=0.15,
+        tree_share=0.5,
+        proximity_share=1.0,
+        with_forests=True,
+        repeats_passes=False,
+        least_gain=0.003,
+    ),
+    "best": Effort(
+        n_mixtures=4,
+        coarse_mixture=False,
+        learning_rate=0.05,
+        tree_share=2.0,
+        proximity_share=3.0,
+        with_forests=True,
+        repeats_passes=True,
+        least_gain=0.0,
+    ),
+}
+
+
+def scaled_trees(n_estimators: int, share: float) -> int:
+    return min(max(round(n_estimators * share), 1), MAX_TREES)
+
+
+def effort_named(name: str) -> Effort:
+    return EFFORTS[check_choice("effort", name, *EFFORTS)]
