@@ -151,7 +151,11 @@ def draw(
                 "allow that."
             )
         check_room(reader, reader.n_rows, COPIES_TO_FIT + draws, "Lower --draws")
-        targets = [each.target(reader, settings, settings, fitted_here=True) for each in runs]
+        n_copies = draws + 1 if stacked else 1
+        targets = [
+            each.target(reader, settings, settings, fitted_here=True, n_copies=n_copies)
+            for each in runs
+        ]
         tables = multiple_impute(
             reader.read(), draws, **settings, **run.computing(), random_state=seed
         )
@@ -184,12 +188,16 @@ def _settings(roles: Roles) -> dict[str, Any]:
 def _opened(
     run: Run, reading: ReadOptions, roles: Roles, settings: dict[str, Any]
 ) -> Iterator[Reader]:
+    """Open the input. The rules in `settings` are replaced by ones that suit how it is read."""
     from gpuimpute.io.base import locate
-    from gpuimpute.rules.files import reading_under
+    from gpuimpute.rules.files import in_codes, reading_under, warn_of_unmatched_codes
 
     unused = [*(roles.ignore or ()), *(roles.group or ())]
     reading = replace(reading, categorical=roles.categorical or (), unused=unused)
     with run.start(), run.open(reading_under(reading, settings.get("rules", {}))) as reader:
         for setting, names in named_columns(roles).items():
             locate(reader.schema.names, names, setting)
+        if "rules" in settings:
+            settings["rules"] = in_codes(settings["rules"], reader)
+            warn_of_unmatched_codes(settings["rules"], reader)
         yield reader

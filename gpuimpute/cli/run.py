@@ -10,7 +10,8 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gpuimpute._version import __version__
@@ -20,12 +21,13 @@ from gpuimpute.cli.options import Batch, Display, Machine, Outputs
 from gpuimpute.cli.summary import print_summary
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
-from gpuimpute.io.base import Expected, Reader
-from gpuimpute.io.delimited import CSV
+from gpuimpute.io.base import Expected, Planned, Reader
+from gpuimpute.io.delimited.reader import CSV
+from gpuimpute.io.excel.reader import WORKBOOK
 from gpuimpute.io.formats import check_format, names_a_file, open_reader, output_format
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.io.parquet import FolderReader
-from gpuimpute.io.workbook import WORKBOOK
+from gpuimpute.jobs.files import indicator_names
 from gpuimpute.jobs.folders import FolderJob
 from gpuimpute.jobs.streaming import Destination, chunk_bytes
 from gpuimpute.rules.files import keys_for
@@ -101,9 +103,18 @@ class Run:
         return {"device": self.machine.device, "n_jobs": jobs, "memory": self.machine.memory}
 
     def target(
-        self, reader: Reader, roles: Mapping[str, Any], settings: Any, *, fitted_here: bool
+        self,
+        reader: Reader,
+        roles: Mapping[str, Any],
+        settings: Any,
+        *,
+        fitted_here: bool,
+        n_copies: int = 1,
     ) -> Destination | FolderJob:
-        """Check the outputs against the input. `roles` holds an imputer's parameters."""
+        """Check the outputs against the input. `roles` holds an imputer's parameters.
+
+        `n_copies` is how many times the output will hold the input's rows.
+        """
         rules = {name: keys_for(roles.get("rules") or {}, name) for name in reader.schema.names}
         complete = [
             name
@@ -125,9 +136,11 @@ class Run:
             )
         if self.batch.resume:
             raise InputError("--resume needs a folder of Parquet files as IN, and a folder as OUT.")
+        added = partial(indicator_names, reader, codes) if roles.get("add_indicator") else tuple
+        planned = Planned(reader, added, n_copies)
         for url in output.urls:
             access.check_writable(url)
-            check_format(url, reader if url == self.output else None)
+            check_format(url, replace(planned, is_mask=url != self.output))
         kind = output_format(self.output, reader)
         if self.output == access.STREAM and kind is not CSV and sys.stdout.isatty():
             raise InputError(f"{kind.name} is not for a terminal. Redirect it, or name a file.")

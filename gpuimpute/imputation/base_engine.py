@@ -5,7 +5,10 @@ from __future__ import annotations
 import inspect
 import os
 from dataclasses import fields
+from functools import partial
 from typing import Any, ClassVar, Self
+
+import pandas as pd
 
 from gpuimpute.backend import Backend, get_backend
 from gpuimpute.errors import InputError
@@ -14,7 +17,7 @@ from gpuimpute.imputation.saving import save_imputer
 from gpuimpute.parameters import check_options
 from gpuimpute.rules.written import suggest
 from gpuimpute.table import Columns, Schema, Table, TableLike, as_table
-from gpuimpute.table.records import is_records, records_table
+from gpuimpute.table.records import is_records, records_table, row_like
 from gpuimpute.tags import Fields
 
 
@@ -76,7 +79,10 @@ class BaseEngine:
 
     def _new_rows(self, X: TableLike) -> Table:
         """Return `X` as a table that can have the fitted columns."""
-        table = self._from_records(X) if is_records(X) else as_table(X)
+        if isinstance(X, pd.Series) and self._is_row(X):
+            table = self._from_records(X.to_dict()).as_vector(partial(row_like, X))
+        else:
+            table = self._from_records(X) if is_records(X) else as_table(X)
         n_fitted = len(self.schema_.columns)
         if table.n_columns != n_fitted and not (table.names and self.schema_.named):
             raise InputError(
@@ -84,6 +90,11 @@ class BaseEngine:
                 f"{n_fitted} features as input, which are matched by position"
             )
         return table
+
+    def _is_row(self, series: pd.Series) -> bool:
+        """Whether a Series is one row, as ``frame.iloc[0]`` is, and not one column."""
+        names = [column.name for column in self.schema_.columns]
+        return len(names) > 1 and series.index.is_unique and bool(series.index.isin(names).any())
 
     def _from_records(self, X: TableLike) -> Table:
         names = [column.name for column in self.schema_.columns]

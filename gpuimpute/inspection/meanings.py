@@ -8,8 +8,8 @@ import numpy as np
 
 from gpuimpute.inspection.finding import Finding
 from gpuimpute.inspection.sample import SampledColumn
-from gpuimpute.rules.view import parse_times
 from gpuimpute.settings import mention
+from gpuimpute.table.parsing import parse_times
 
 _NAMING = {"id", "code", "zip", "zipcode", "postcode", "postal", "phone", "telephone", "fax"}
 _NAMING |= {"icd", "fips", "ssn", "isbn", "naics", "sku", "plz"}

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuimpute.inspection.finding import Finding, listed
 from gpuimpute.inspection.sample import SampledColumn
-from gpuimpute.table.inference import MAX_STRAY_WORDS, is_numeral
+from gpuimpute.table.parsing import FEW_WORDS, is_numeral
 
 _GAP_WORDS = {"", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "."}
 _DOUBT_WORDS = {"-", "--", "missing", "unknown", "refused", "don't know", "no answer", "n.a."}
@@ -51,7 +51,7 @@ def _odd_words(column: SampledColumn) -> Iterator[Finding]:
 
     has_digits = any(character.isdigit() for word in words for character in word)
     is_mostly_numbers = len(count_of) - len(words) > _FEWEST_NUMBERS
-    if 0 < len(words) <= MAX_STRAY_WORDS and is_mostly_numbers and not has_digits:
+    if 0 < len(words) <= FEW_WORDS and is_mostly_numbers and not has_digits:
         message = f"It holds numbers, and also the words {listed(words)}."
         yield Finding(column.name, "stray word", message, {"missing": words, "type": "number"})
         return

@@ -13,6 +13,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from glob import has_magic
 from typing import IO, Any
 
 import fsspec
@@ -218,7 +219,13 @@ def _replace(system: Any, path: str) -> Iterator[IO[bytes]]:
             if local:
                 file.flush()
                 os.fsync(file.fileno())
-        (os.replace if local else system.mv)(partial, path)
+        if local:
+            os.replace(partial, path)
+        elif has_magic(partial):  # fsspec's `mv` would take a name such as a[1].csv for a pattern.
+            system.cp_file(partial, path)
+            system.rm_file(partial)
+        else:
+            system.mv(partial, path)
     except BaseException:
         with suppress(OSError):
             system.rm_file(partial)

@@ -16,12 +16,12 @@ import pyarrow as pa
 from gpuimpute.backend.base import stage
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
-from gpuimpute.io.base import Expected, Format, Reader, Write, Writing
-from gpuimpute.io.delimited import CSV, CsvReader
-from gpuimpute.io.labelled import SAS, SAS_TRANSPORT, SPSS, STATA
+from gpuimpute.io.base import Expected, Format, Planned, Reader, Write, Writing
+from gpuimpute.io.delimited.reader import CSV, CsvReader
+from gpuimpute.io.excel.reader import WORKBOOK
+from gpuimpute.io.labelled.formats import SAS, SAS_TRANSPORT, SPSS, STATA
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.io.parquet import PARQUET, FolderReader
-from gpuimpute.io.workbook import WORKBOOK
 from gpuimpute.progress import warn_caller
 from gpuimpute.settings import mention
 
@@ -125,16 +125,16 @@ def output_format(url: str, reader: Reader) -> Format:
     return _by_suffix(url) or (reader.format if reader.format.writer else PARQUET)
 
 
-def check_format(url: str, reader: Reader | None = None) -> None:
-    """Refuse, before any work is done, an output format that cannot be written."""
+def check_format(url: str, planned: Planned | None = None) -> None:
+    """Refuse, before any work is done, an output that its format cannot hold."""
     named = _by_suffix(url)
     packed = named not in (None, CSV, PARQUET) and not url.lower().endswith(access.suffix(url))
     if packed or _UNWRITABLE.fullmatch(access.suffix(url)):
         raise InputError(
             f"Cannot write {url}: name a .csv, .tsv, .csv.gz, .parquet, .xlsx, .dta or .sav file."
         )
-    if reader is not None:
-        output_format(url, reader).check(reader)
+    if planned is not None:
+        output_format(url, planned.reader).check(planned)
 
 
 @contextmanager
@@ -143,7 +143,10 @@ def open_writer(url: str, reader: Reader, **how: Any) -> Iterator[Write]:
 
     `how` holds further fields of `Writing`.
     """
-    writer = output_format(url, reader).writer
-    assert writer is not None
-    with access.atomic_write(url) as file, writer(file, Writing(url, reader, **how)) as write:
-        yield write
+    kind, writing = output_format(url, reader), Writing(url, reader, **how)
+    assert kind.writer is not None
+    with access.atomic_write(url) as file, kind.writer(file, writing) as write:
+        if kind.has_value_labels or writing.is_mask:
+            yield write
+        else:
+            yield lambda chunk, table: write(chunk, reader.with_labels(table))

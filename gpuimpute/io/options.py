@@ -42,12 +42,17 @@ class ReadOptions:
     sheet: Annotated[
         str | None, Setting("NAME", "The sheet of a workbook. By default the first with data.")
     ] = None
+    # The fields below are not flags. A command sets them from its other flags, or from the rules.
     categorical: Sequence[str] = ()
-    unused: Sequence[str] = ()  # columns whose stray words do not matter
-    lenient: bool = False  # no column's stray words matter
-    most_rows: int | None = None  # a CSV file is read little further than this
-    texts: Sequence[str] = ()  # columns that are read as they are typed
-    own_markers: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, or "*"
+    unused: Sequence[str] = ()  # Stray words do not matter in these columns.
+    lenient: bool = False  # Stray words do not matter in any column.
+    most_rows: int | None = None  # A CSV file is read little further than this.
+    texts: Sequence[str] = ()  # These columns are read as they are typed.
+    # In each of the next four, "*" stands for every column.
+    own_markers: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    own_kept: Mapping[str, Sequence[str]] = field(default_factory=dict)  # The `keep` codes.
+    as_codes: Sequence[str] = ()  # These are read as their codes, and not as their value labels.
+    quantities: Sequence[str] = ()  # These are numbers, whatever value labels they have.
 
     def __post_init__(self) -> None:
         if self.sep in ("tab", "\\t"):
@@ -89,6 +94,10 @@ class ReadOptions:
         if column is None:
             return self.na
         return self.own_markers.get(column, self.own_markers.get("*", self.na))
+
+    def kept(self, column: str) -> Sequence[str]:
+        """The codes of a column that are neither gaps nor quantities."""
+        return self.own_kept.get(column, self.own_kept.get("*", ()))
 
     @property
     def decimal_mark(self) -> str | None:

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from gpuimpute.errors import InputError
 from gpuimpute.settings import mention
+from gpuimpute.table.parsing import has_clock
 
 KINDS = ("empty", "text", "boolean", "integer", "number", "time")
 ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?(Z|[+-]\d\d(:?\d\d)?)?)?$"
@@ -98,6 +99,8 @@ class Style:
         if self.kind != "time":
             types = {"text": pa.string(), "boolean": pa.bool_(), "integer": pa.int64()}
             return types.get(self.kind, pa.float64())
+        if self.pattern and not has_clock(self.pattern):
+            return pa.date32()
         if self.pattern:
             return pa.timestamp("us", "UTC" if "%z" in self.pattern else None)
         length = len(self.example) - len(self.zone)
@@ -155,8 +158,7 @@ class Style:
         return f"{'-' * (value < 0)}{self.prefix}{text}{self.suffix}"
 
     def _format_pattern(self, times: np.ndarray) -> list[str]:
-        has_clock = re.search("%-?[HIMSTRXc]", self.pattern)
-        times = _rounded(times, "us" if has_clock else "D").astype("M8[us]")
+        times = _rounded(times, "us" if has_clock(self.pattern) else "D").astype("M8[us]")
         return [spell_time(time, self.pattern) for time in times.tolist()]
 
     def _format_iso(self, times: np.ndarray) -> list[str]:

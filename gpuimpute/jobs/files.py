@@ -14,10 +14,11 @@ import pyarrow.compute as pc
 from gpuimpute.backend import get_backend
 from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.errors import InputError, MemoryLimitError
+from gpuimpute.imputation.filling import INDICATOR
 from gpuimpute.io.base import Chunk, Reader, locate
-from gpuimpute.io.formats import open_writer
+from gpuimpute.io.formats import open_writer, output_format
 from gpuimpute.io.styles import Style
-from gpuimpute.jobs.counts import FillCounts, gaps_in
+from gpuimpute.jobs.counts import Codes, FillCounts, gaps_in
 from gpuimpute.jobs.folders import FolderJob
 from gpuimpute.jobs.streaming import (
     ChunkFiller,
@@ -30,7 +31,6 @@ from gpuimpute.jobs.streaming import (
     model_counts,
     read_sample,
 )
-from gpuimpute.rules.files import reads_as_text
 from gpuimpute.settings import mention
 from gpuimpute.table import Column
 
@@ -143,8 +143,9 @@ def write_stacked(draws: Any, reader: Reader, target: Destination | FolderJob) -
         pc.if_else(gaps[:, j], None, c) if target.codes else c for j, c in enumerate(before.columns)
     ]
     long = pa.concat_tables([pa.table(blank, before.schema), *draws], promote_options="permissive")
+    renamed = output_format(target.url, reader).renamed
     for name, values in reversed(index.items()):
-        long = long.add_column(0, name, pa.array(values))
+        long = long.add_column(0, renamed.get(name, name), pa.array(values))
     with open_writer(target.url, reader, as_typed=False) as write:
         write(Chunk(long), long.replace_schema_metadata())
     return counts
@@ -177,6 +178,12 @@ def _write(
     return target.run(seed, lambda tasks: (task.run(filler) for task in tasks))
 
 
+def indicator_names(reader: Reader, codes: Codes) -> list[str]:
+    """The names of the columns of flags that a fit on this input would add."""
+    has_gaps = np.any([gaps_in(chunk.table, codes).any(axis=0) for chunk in reader.chunks()], 0)
+    return [INDICATOR + reader.schema.names[position] for position in np.flatnonzero(has_gaps)]
+
+
 def describe_device(options: dict[str, Any]) -> str:
     """The device that the options of `get_backend` choose in this process."""
     return get_backend(**options).description
@@ -192,7 +199,7 @@ def expected_styles(imputer: Any) -> dict[str | int, Style]:
     styles: dict[str | int, Style] = {}
     for column in imputer.schema_.modelled:
         name, rule = str(column.name), rules.get(column.position)
-        if rule is not None and name not in stored and reads_as_text(rule.written()):
+        if rule is not None and name not in stored and rule.format:
             continue
         if style := Style.from_dict(stored[name]) if name in stored else _style_of(column):
             styles[name if imputer.schema_.named else column.position] = style

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpuimpute.backend import parse_memory
 from gpuimpute.backend.base import stage
 from gpuimpute.errors import GpuImputeError
-from gpuimpute.io.base import CHUNK_BYTES, Chunk, Reader
+from gpuimpute.io.base import CHUNK_BYTES, Chunk, Reader, listed
 from gpuimpute.io.formats import open_writer
-from gpuimpute.io.parquet import ParquetReader
 from gpuimpute.jobs.counts import Codes, FillCounts, by_name
+from gpuimpute.rules.view import holds
 from gpuimpute.settings import mention
 from gpuimpute.table import as_table
+from gpuimpute.table.arrow import read_arrow
 from gpuimpute.table.sample import choose_rows, find_rare_rows, merge_rare_rows
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class GapsRemainError(GpuImputeError):
     def __str__(self) -> str:
         columns, url = self.args
         return (
-            f"{mention('strict')}: gaps remain in {', '.join(map(repr, columns))}, so {url} was "
+            f"{mention('strict')}: gaps remain in {listed(columns)}, so {url} was "
             "not written. Empty columns and identifiers are never filled; name the columns that "
             f"must be complete with {mention('columns')}."
         )
@@ -170,6 +170,23 @@ def filler_from(filled: pa.Table, inapplicable: Mapping[Any, np.ndarray]) -> Chu
     return deal
 
 
+def undo_unwritable(reader: Reader, chunk: Chunk, filled: pa.Table, codes: Codes) -> pa.Table:
+    """Put back the gaps that the file cannot take a fill for, so that they count as remaining.
+
+    Those are the locked cells, and the cells whose fill would itself be read as a gap.
+    """
+    for position, name in enumerate(chunk.table.column_names):
+        before, after = chunk.table[position], filled[position]
+        masks = [chunk.locked.get(position), reader.read_back_as_gaps(position, after)]
+        if codes.get(name):
+            masks.append(holds(read_arrow(after), codes[name], np))
+        if undone := [mask for mask in masks if mask is not None and mask.any()]:
+            both = pa.chunked_array([*after.chunks, *before.cast(after.type).chunks])
+            rows = np.arange(len(after)) + len(after) * np.any(undone, axis=0)
+            filled = filled.set_column(position, filled.field(position), both.take(rows))
+    return filled
+
+
 def fill_file(
     reader: Reader,
     filler: ChunkFiller,
@@ -187,13 +204,12 @@ def fill_file(
                 output.url, reader, footer=lambda: footer(counts), highlight=output.highlight
             )
         )
-        write_mask = mask and stack.enter_context(open_writer(mask, reader, as_typed=False))
+        write_mask = mask and stack.enter_context(
+            open_writer(mask, reader, as_typed=False, is_mask=True)
+        )
         for chunk, filled, counted in filler(_timed(reader.chunks(output.n_bytes)), first_row):
             table = chunk.table
-            for j, locked in chunk.locked.items():
-                filled = filled.set_column(j, filled.field(j), pc.if_else(locked, None, filled[j]))
-            if isinstance(reader, ParquetReader):
-                table, filled = reader.as_stored(table), reader.as_stored(filled)
+            filled = undo_unwritable(reader, chunk, filled, output.codes)
             counts.add(counted)
             marks = counts.count_fills(table, filled, output.codes)
             if unfilled := sorted(set(counts.left) & set(output.strict)):

@@ -17,11 +17,11 @@ from gpuimpute.rules.formula import holds_text, steps_a_day
 from gpuimpute.rules.rule import BOUNDS, FORMULAS, ColumnRule
 from gpuimpute.rules.ruleset import Rules
 from gpuimpute.rules.validation import clash
-from gpuimpute.rules.view import RuledTable, as_number, holds, parse_times
+from gpuimpute.rules.view import RuledTable, holds
 from gpuimpute.rules.written import EVERY, MAX_DECIMALS, RulesLike, naming, read_rules, suggest
 from gpuimpute.table import Column, Schema, Table, infer_schema
 from gpuimpute.table.base import LABELS, NUMBERS, TIMES, portable
-from gpuimpute.table.inference import is_numeral
+from gpuimpute.table.parsing import as_number, comparable, is_numeral, iso_pattern, parse_times
 from gpuimpute.table.schema import portable_name
 
 # "*" gives these keys only to columns of numbers, which are known once the schema is.
@@ -200,11 +200,13 @@ class Binding:
         return [portable(labels[code]) for code in self.table.to_host(used).tolist()]
 
     def _read_as_numbers(self, rule: ColumnRule) -> ColumnRule:
-        """Numbers that only a code such as "n.d." had turned into text are numbers."""
+        """Read as numbers or dates a column that only a code such as "n.d." had made text."""
         codes = (rule.missing or ()) + rule.keep
         if rule.type or rule.format or not any(np.isnan(as_number(code)) for code in codes):
             return rule
         labels = [str(label) for label in self._labels(rule.position, codes)]
+        if pattern := iso_pattern(labels):
+            return replace(rule, format=pattern)
         if not labels or not all(map(is_numeral, labels)):
             return rule
         whole = all(float(label).is_integer() for label in labels)
@@ -230,7 +232,7 @@ class Binding:
         known = {level for part in parts if holds_text(part) for level in part.levels}
         known.update(*(self.rules[at].keep for _, at in rule.parts if at in self.rules))
         for text in rule.formulas["only_if"].constants:
-            if isinstance(text, str) and text not in known:
+            if isinstance(text, str) and comparable(text) not in set(map(comparable, known)):
                 warn_caller(
                     f"The rule only_if = {rule.only_if!r} for {rule.name!r} names {text!r}, which "
                     f"no row holds{suggest(text, known)}"

@@ -21,6 +21,7 @@ from gpuimpute.backend.types import Array
 from gpuimpute.errors import InputError
 from gpuimpute.table import Column
 from gpuimpute.table.base import NANOSECONDS
+from gpuimpute.table.parsing import comparable
 
 MAX_LENGTH, MAX_DEPTH = 4000, 120  # Deeper formulas could pass Python's limit on recursion.
 
@@ -335,23 +336,31 @@ class _Interpreter:
         if isinstance(right, Operand) and not isinstance(left, Operand):
             left, right = right, left
         if isinstance(left, Operand) and isinstance(right, str | int | float):
-            if right in left.kept:
-                found = left.kept[right]
+            kept = {comparable(code): rows for code, rows in left.kept.items()}
+            if comparable(right) in kept:
+                found = kept[comparable(right)]
             elif left.is_text:
-                found = left.values == _code(left.column, right)
+                found = reduce(operator.or_, (left.values == c for c in _codes(left.column, right)))
             else:
                 found = left.values == self.number(right, left.column)
             return xp.where(self.is_gap(left), np.nan, found.astype(np.float64))
         if all(isinstance(side, Operand) and side.is_text for side in (left, right)):
             # Translate the right column's codes into the left's. The last entry is for the code -1.
-            codes = [*(_code(left.column, level) for level in right.column.levels), _NO_CODE]
+            own = {comparable(level): code for code, level in enumerate(left.column.levels)}
+            codes = [
+                *(own.get(comparable(level), _NO_CODE) for level in right.column.levels),
+                _NO_CODE,
+            ]
             theirs = xp.asarray(np.array(codes))[xp.nan_to_num(right.values).astype(np.int64)]
             return self.known(left.values == theirs, left.values, right.values)
         pair = self.numbers(left, right)
         return self.known(pair[0] == pair[1], *pair)
 
 
-def _code(column: Column, level: Any) -> float:
-    """The code of a level, which a formula may spell as it is or as text."""
-    found = (column.levels.index(form) for form in (level, str(level)) if form in column.levels)
-    return float(next(found, _NO_CODE))
+def _codes(column: Column, level: Any) -> list[float]:
+    """The codes of the levels that a constant names. The number 1 names "1" and "1.0" alike."""
+    if isinstance(level, str) and level in column.levels:
+        return [float(column.levels.index(level))]
+    wanted = comparable(level), str(level)
+    codes = [float(k) for k, known in enumerate(column.levels) if comparable(known) in wanted]
+    return codes or [_NO_CODE]

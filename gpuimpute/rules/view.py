@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
 from gpuimpute.errors import InputError
 from gpuimpute.rules.rule import ColumnRule
@@ -16,9 +14,9 @@ from gpuimpute.rules.written import naming
 from gpuimpute.table import Table
 from gpuimpute.table.base import LABELS, NUMBERS, TIMES, Cells, Change, portable
 from gpuimpute.table.inference import first_row
+from gpuimpute.table.parsing import ISO_8601, as_number, format_like, has_date, parse_times
 
 _TICK = 1000  # nanoseconds: times are read to the microsecond
-_DATE_CODES = re.compile("%[aAbBcdDFGjmuUVwWxyY]")
 
 
 class RuledTable(Table):
@@ -87,7 +85,7 @@ class RuledTable(Table):
         labels, indices = self._distinct(cells)
         times = parse_times(labels, pattern)
         self._refuse(np.asarray(times.isna()), labels, indices, cells)
-        dated = _DATE_CODES.search(pattern)
+        dated = has_date(pattern)
         ticks = (times if dated else times - times.normalize()).as_unit("us").asi8
         kind = "datetime" if dated else "time"
         return Cells(kind, self.xp.asarray(ticks)[indices], cells.missing, tick=_TICK)
@@ -111,8 +109,9 @@ class RuledTable(Table):
         distinct, indices = self.xp.unique(change.values, return_inverse=True)
         distinct = self.table.to_host(distinct)
         if rule.format:
-            times = pd.to_datetime(distinct, unit="us", utc="%z" in rule.format)
-            labels: list[Any] = times.strftime(rule.format).tolist()
+            observed = cells.label_list() if cells.kind in LABELS else ()
+            times = distinct.astype("M8[us]").tolist()
+            labels: list[Any] = format_like(times, rule.format, observed)
         else:
             labels = [int(x) if rule.type == "integer" else x for x in distinct.tolist()]
         if cells.kind in NUMBERS and not np.isnan(numbers := list(map(as_number, labels))).any():
@@ -148,28 +147,6 @@ def _reads_numbers(cells: Cells, rule: ColumnRule) -> bool:
     return rule.type in ("integer", "number") and cells.kind in LABELS and cells.kind != "boolean"
 
 
-def as_number(value: Any) -> float:
-    """The number that a code or a label spells, or NaN."""
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        return np.nan
-
-
-def parse_times(labels: Iterable[Any], pattern: str) -> pd.DatetimeIndex:
-    """Read text or numbers by strftime's codes; NaT where they do not fit."""
-    try:
-        # A number has lost its leading zeros: 930 is 09:30.
-        width = len(pd.Timestamp("2000-11-11 11:11:11").strftime(pattern))
-        texts = [
-            x.strip() if isinstance(x, str) else f"{x:0{width}.15g}" if x is not None else ""
-            for x in labels
-        ]
-        return pd.to_datetime(texts, format=pattern, errors="coerce", utc=True).tz_localize(None)
-    except (ValueError, re.error) as error:
-        raise InputError(str(error)) from error
-
-
 def holds(cells: Cells, codes: Iterable[Any], xp: Any) -> Any:
     """The rows whose value is one of `codes`, however either is spelled: 9, 9.0 or "9"."""
     found = xp.zeros(cells.missing.shape, bool)
@@ -184,7 +161,7 @@ def holds(cells: Cells, codes: Iterable[Any], xp: Any) -> Any:
             for number in numbers:
                 found |= cells.values == number
     elif cells.kind == "datetime":
-        times = pd.to_datetime(list(texts), format="ISO8601", errors="coerce", utc=True).dropna()
-        for time in times.tz_localize(None).tz_localize(cells.zone).as_unit("us").asi8.tolist():
+        times = parse_times(texts, ISO_8601).dropna()
+        for time in times.tz_localize(cells.zone).as_unit("us").asi8.tolist():
             found |= cells.values == time * _TICK // cells.tick
     return found & ~cells.missing

@@ -10,7 +10,8 @@ import numpy as np
 from gpuimpute.backend.types import FARTHEST, ArrayModule, Scales
 from gpuimpute.errors import InputError
 from gpuimpute.table.base import LABELS, NANOSECONDS, NUMBERS, TIMES, Cells, Table, portable
-from gpuimpute.table.inference import first_row, is_numeral, refuse_infinity
+from gpuimpute.table.inference import first_row, refuse_infinity
+from gpuimpute.table.parsing import is_numeral
 from gpuimpute.table.schema import Column, Schema, portable_name
 
 if TYPE_CHECKING:

@@ -1,7 +1,6 @@
 """Decide what each column is."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from gpuimpute.errors import InputError
 from gpuimpute.table.base import LABELS, NANOSECONDS, TIMES, Cells, Table, portable
 from gpuimpute.table.limits import MAX_CLASSES, MAX_COLUMNS, MAX_LEVELS, check_limit
+from gpuimpute.table.parsing import FEW_WORDS, are_stray_words, is_numeral
 from gpuimpute.table.schema import Column, Schema
 
 # Text is an identifier when more than this share of its values are distinct. In a handful of
@@ -19,10 +19,6 @@ IDENTIFIER_SHARE = 0.9
 IDENTIFIER_MIN_VALUES = 10
 # A whole-valued label with more distinct values than this is a quantity.
 MAX_INFERRED_CLASSES = 30
-MAX_STRAY_WORDS = 3
-
-# Leading zeros mark a code, not a quantity.
-_NUMBER = re.compile(r"\s*[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
 
 
 def infer_schema(
@@ -145,10 +141,6 @@ def _times(cells: Cells, observed: Any) -> dict[str, Any]:
     return {"kind": cells.kind, "minimum": low, "maximum": high, "step": step, "zone": cells.zone}
 
 
-def is_numeral(text: str) -> bool:
-    return _NUMBER.fullmatch(text) is not None
-
-
 def first_row(table: Table, mask: Any) -> int:
     return int(np.argmax(table.to_host(mask)))
 
@@ -170,14 +162,16 @@ def _refuse_stray_word(table: Table, position: int, cells: Cells, observed: Any)
         label = label.as_py() if hasattr(label, "as_py") else portable(label)
         if not is_numeral(str(label)):
             words[code] = label
-            if len(words) > MAX_STRAY_WORDS:
+            if len(words) > FEW_WORDS:
                 return
     words = {code: word for code, word in words.items() if (observed == code).any()}
-    n_numbers = len(cells.labels) - len(words)
-    n_stray = sum(int((observed == code).sum()) for code in words)
-    # Scales such as "1", "2", "3", "4+" have few numbers, and their word is common.
-    rare = n_numbers > MAX_STRAY_WORDS and n_stray <= max(1, observed.size // 100)
-    if words and (rare or n_numbers > MAX_INFERRED_CLASSES):
+    if are_stray_words(
+        n_cells=observed.size,
+        n_word_cells=sum(int((observed == code).sum()) for code in words),
+        n_words=len(words),
+        n_numbers=len(cells.labels) - len(words),
+        in_file=False,
+    ):
         code, word = next(iter(words.items()))
         row = first_row(table, (cells.values == code) & ~cells.missing)
         raise InputError(

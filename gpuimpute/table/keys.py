@@ -14,6 +14,7 @@ from gpuimpute.errors import InputError
 from gpuimpute.table.base import LABELS, NUMBERS, TIMES, Cells, Table, portable
 from gpuimpute.table.encoding import subtract
 from gpuimpute.table.inference import first_row, refuse_infinity
+from gpuimpute.table.parsing import ISO_8601, parse_times
 from gpuimpute.table.sample import mix
 from gpuimpute.tags import stored
 
@@ -141,7 +142,7 @@ def _time_cells(table: Table, position: int) -> Cells:
     numbers = pd.to_numeric(pd.Series(list(map(str, labels))), errors="coerce").to_numpy(float)
     if np.isfinite(numbers[cells.values[~cells.missing]]).all():
         return Cells("float", numbers[cells.values], cells.missing)
-    times = pd.to_datetime(list(map(str, labels)), format="ISO8601", errors="coerce", utc=True)
+    times = parse_times(labels, ISO_8601)
     if (bad := np.asarray(times.isna())[cells.values] & ~cells.missing).any():
         row = first_row(table, table.xp.asarray(bad))
         raise InputError(

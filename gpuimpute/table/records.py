@@ -1,10 +1,11 @@
 """A dict, or a list of dicts, as a service receives them. A key that is left out is a gap."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from gpuimpute.errors import InputError
 from gpuimpute.table.arrays import read_array, write_array
@@ -32,6 +33,12 @@ def records_table(X: Any, names: Sequence[Any] = ()) -> Table:
     if strangers := [type(row).__name__ for row in X if not isinstance(row, Mapping)]:
         raise InputError(f"X mixes dicts with rows of the type {strangers[0]}; make them all dicts")
     return RecordsTable(list(X), names)
+
+
+def row_like(row: pd.Series, filled: list[Record]) -> pd.Series:
+    """One filled record as a Series with the name of `row`, and with its dtype if that suits."""
+    result = pd.Series(filled[0], name=row.name, dtype=object).rename_axis(row.index.name)
+    return result if row.dtype == object else result.infer_objects()
 
 
 class RecordsTable(Table):
@@ -63,6 +70,8 @@ class RecordsTable(Table):
         return rows
 
     def _like(self, frame: Any) -> Any:
+        if isinstance(frame, pd.Series):
+            return records_table(frame.to_dict(), self._keys).as_vector(partial(row_like, frame))
         if isinstance(frame, Mapping):
             return records_table(frame, self._keys)
         return RecordsTable(frame)
@@ -77,4 +86,4 @@ class RecordsTable(Table):
     def _append(self, names: list[Any], flags: list[Any]) -> Any:
         added = (dict(zip(names, map(bool, own), strict=True)) for own in zip(*flags, strict=True))
         rows = [{**row, **more} for row, more in zip(self._frame, added, strict=True)]
-        return rows if self._unwrap is None else rows[0]
+        return rows if self._unwrap is None else self._unwrap(rows)

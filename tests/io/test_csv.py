@@ -110,13 +110,13 @@ def test_observed_cells_are_written_as_typed(save):
         (['"1 200,5 €"', '"7 €"'], 1000.0, "1 000 €"),
         (['"1,200"', "950"], 1100, '"1,100"'),
         (['"1,5"', '"2,25"'], 1.8, '"1,8"'),
-        (["18.10.2024", "01.02.2024"], dt.datetime(2024, 3, 4), "04.03.2024"),
-        (["10/18/2024", "1/2/2024"], dt.datetime(2024, 3, 4), "3/4/2024"),
+        (["18.10.2024", "01.02.2024"], dt.date(2024, 3, 4), "04.03.2024"),
+        (["10/18/2024", "1/2/2024"], dt.date(2024, 3, 4), "3/4/2024"),
         (["18/10/24 9:05", "01/02/24 13:00"], dt.datetime(2024, 3, 4, 7), "04/03/24 7:00"),
-        (["18 Oct 2024", "01 May 2024"], dt.datetime(2024, 3, 4), "04 Mar 2024"),
-        (["01-May-24", "18-Oct-24"], dt.datetime(2024, 3, 4), "04-Mar-24"),
-        (['"May 1, 2024"', '"June 18, 2024"'], dt.datetime(2024, 3, 4), '"March 4, 2024"'),
-        (["2024/01/02"], dt.datetime(2024, 3, 4), "2024/03/04"),
+        (["18 Oct 2024", "01 May 2024"], dt.date(2024, 3, 4), "04 Mar 2024"),
+        (["01-May-24", "18-Oct-24"], dt.date(2024, 3, 4), "04-Mar-24"),
+        (['"May 1, 2024"', '"June 18, 2024"'], dt.date(2024, 3, 4), '"March 4, 2024"'),
+        (["2024/01/02"], dt.date(2024, 3, 4), "2024/03/04"),
         (["0001-01-01", "9999-12-31"], dt.date(1, 1, 2), "0001-01-02"),
         (["0001-01-01 00:00", "9999-12-31 23:59"], dt.datetime(9999, 12, 31), "9999-12-31 00:00"),
         (['"x"', '"y"'], "y", '"y"'),
@@ -135,9 +135,9 @@ def test_flags_read_grouped_digits_and_local_dates(save):
     path = save(text + ";\n")
     assert read_table(path, ReadOptions(**options)).slice(0, 2).to_pydict() == {
         "sum": [1234.5, 999.0],
-        "day": [dt.datetime(2024, 1, 31), dt.datetime(2024, 2, 1)],
+        "day": [dt.date(2024, 1, 31), dt.date(2024, 2, 1)],
     }
-    filled = refill(path, {"sum": 1000.26, "day": dt.datetime(2024, 1, 31)}, **options)
+    filled = refill(path, {"sum": 1000.26, "day": dt.date(2024, 1, 31)}, **options)
     assert filled.decode() == text + "1.000,30;31.01.2024\n"
 
 
@@ -168,7 +168,7 @@ def test_na_replaces_the_markers(save):
 
 
 def test_a_column_is_typed_from_all_its_rows(save, monkeypatch):
-    monkeypatch.setattr("gpuimpute.io.delimited.CHUNK_BYTES", 64)
+    monkeypatch.setattr("gpuimpute.io.delimited.reader.CHUNK_BYTES", 64)
     table = read_table(save("a,b,c\n" + "1,,1\n" * 50 + "1.5,x,01\n"))
     assert table.schema.types == [pa.float64(), pa.string(), pa.string()]
 
@@ -273,7 +273,7 @@ def test_rows_of_another_length_than_the_header(save, text, written):
 
 def test_one_column_settles_how_the_others_are_meant(save):
     table = read_table(save("a;b;c;d\n1,5;1.020;25/01/2024;03/04/2024\n2;950;;\n")).to_pylist()[0]
-    assert (table["b"], table["d"]) == (1020, dt.datetime(2024, 4, 3))
+    assert (table["b"], table["d"]) == (1020, dt.date(2024, 4, 3))
 
 
 def test_a_numeric_marker_matches_by_value_and_an_unmet_one_is_named(save):

@@ -60,3 +60,15 @@ def test_records_can_be_fitted_on():
 def test_bad_records_are_refused(imputer, given, message):
     with pytest.raises(gi.InputError, match=message):
         imputer.transform(given)
+
+
+@pytest.mark.parametrize("with_text", [True, False])
+@pytest.mark.parametrize("add_indicator", [True, False])
+def test_one_row_as_a_series_gets_the_fills_of_its_frame(with_text, add_indicator):
+    frame = pd.DataFrame({"a": [1.0, None, 4.0, 8.0], "b": [None, 2.5, 3.5, 9.5]})
+    if with_text:
+        frame["c"] = ["x", None, "x", "y"]
+    imputer = gi.RoughImputer(add_indicator=add_indicator).fit(frame)
+    found, expected = imputer.transform(frame.iloc[1]), imputer.transform(frame).iloc[1]
+    assert isinstance(found, pd.Series) and found.name == 1
+    assert found.to_dict() == expected.to_dict()

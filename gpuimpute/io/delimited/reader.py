@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO
@@ -15,12 +15,22 @@ import pyarrow.csv
 
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
-from gpuimpute.io.base import CHUNK_BYTES, Chunk, Expected, Format, Reader, Write, Writing, locate
+from gpuimpute.io.base import (
+    CHUNK_BYTES,
+    Chunk,
+    Expected,
+    Format,
+    Planned,
+    Reader,
+    Write,
+    Writing,
+    locate,
+)
+from gpuimpute.io.delimited.inference import Verdicts
+from gpuimpute.io.delimited.profile import Survey, are_markers
+from gpuimpute.io.delimited.records import Block, CsvFile, quote
 from gpuimpute.io.options import ReadOptions
-from gpuimpute.io.records import Block, CsvFile, quote
 from gpuimpute.io.styles import Style, styled_schema
-from gpuimpute.io.survey import Survey, are_markers
-from gpuimpute.io.verdicts import Verdicts
 from gpuimpute.progress import logger, warn_caller
 from gpuimpute.settings import mention
 
@@ -51,6 +61,9 @@ class CsvReader(Reader):
         self._doubt_title()
         verdicts = Verdicts(survey, self.file.sep, expected)
         self.n_rows, self.styles, self.quoted = survey.n_rows, verdicts.styles, survey.quoted
+        self._markers_met = dict(
+            zip(names, map(survey.markers.__getitem__, range(len(names))), strict=True)
+        )
         self.markers, self.schema = verdicts.markers, styled_schema(names, self.styles)
         # Columns that read alike are converted together, or a wide file would take minutes.
         self._alike: dict[tuple[Style, tuple[str, ...]], list[int]] = defaultdict(list)
@@ -93,6 +106,9 @@ class CsvReader(Reader):
                 f"The first row of {label} was taken as the header, though it holds numbers "
                 f"such as {numeric[0]}. If it is data, pass {mention('header', False)}."
             )
+
+    def markers_in(self, name: str) -> Collection[str]:
+        return self._markers_met[name]
 
     def chunks(self, n_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]:
         # A cell of two characters becomes eight bytes.
@@ -197,8 +213,8 @@ class _Splicer:
             ) from error
 
 
-def _check(reader: Reader) -> None:
-    for field in reader.schema:
+def _check(planned: Planned) -> None:
+    for field in () if planned.is_mask else planned.reader.schema:
         if pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType):
             raise InputError(
                 f"Column {field.name!r} is {field.type}, which CSV cannot hold. "

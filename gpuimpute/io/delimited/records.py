@@ -18,7 +18,7 @@ import pyarrow.csv
 
 from gpuimpute.errors import InputError
 from gpuimpute.io.access import READ_FAILURES, open_bytes, reason
-from gpuimpute.io.dialect import BLANK, HEAD_LINES, find_dialect, unique_names
+from gpuimpute.io.delimited.dialect import BLANK, HEAD_LINES, find_dialect, unique_names
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.settings import mention
 from gpuimpute.table.limits import MAX_COLUMNS, check_limit

@@ -19,8 +19,17 @@ import pyarrow.compute as pc
 
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
-from gpuimpute.io.base import CHUNK_BYTES, Chunk, Expected, Format, Reader, Write, Writing, extra
-from gpuimpute.io.delimited import CsvReader
+from gpuimpute.io.base import (
+    CHUNK_BYTES,
+    Chunk,
+    Expected,
+    Format,
+    Planned,
+    Write,
+    Writing,
+    import_extra,
+)
+from gpuimpute.io.delimited.reader import CsvReader
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.progress import warn_caller
 from gpuimpute.settings import mention
@@ -53,7 +62,7 @@ class WorkbookReader(CsvReader):
         self._warned = False
 
     def load(self, **how: bool) -> Any:
-        openpyxl = extra("openpyxl", "Excel")
+        openpyxl = import_extra("openpyxl", "Excel")
         try:
             with warnings.catch_warnings(record=True) as self.lost:
                 warnings.simplefilter("always", UserWarning)
@@ -141,7 +150,10 @@ def _put(cell: Any, value: Any) -> Any:
         raise InputError(f"A cell has {len(value):,} characters, and Excel holds {MAX_TEXT:,}.")
     try:
         cell.value = None if value != value else value
-    except (extra("openpyxl", "Excel").utils.exceptions.IllegalCharacterError, ValueError) as error:
+    except (
+        import_extra("openpyxl", "Excel").utils.exceptions.IllegalCharacterError,
+        ValueError,
+    ) as error:
         raise InputError(f"Excel cannot hold {value!r:.60}. Write CSV or Parquet.") from error
     if isinstance(value, str):
         cell.data_type = "s"
@@ -155,7 +167,7 @@ def _filled_rows(chunk: Chunk, table: pa.Table, j: int) -> np.ndarray:
 
 @contextmanager
 def _write(file: IO[bytes], writing: Writing) -> Iterator[Write]:
-    openpyxl, reader = extra("openpyxl", "Excel"), writing.reader
+    openpyxl, reader = import_extra("openpyxl", "Excel"), writing.reader
     paint = openpyxl.styles.PatternFill("solid", fgColor=_HIGHLIGHT) if writing.highlight else None
     if isinstance(reader, WorkbookReader) and writing.as_typed:
         keep_vba = reader.has_macros and access.suffix(writing.url) == ".xlsm"
@@ -250,8 +262,9 @@ class _Patcher:
             cell.fill = self.paint
 
 
-def _check(reader: Reader) -> None:
-    extra("openpyxl", "Excel")
+def _check(planned: Planned) -> None:
+    reader = planned.reader
+    import_extra("openpyxl", "Excel")
     if reader.n_rows > MAX_ROWS or len(reader.schema) > MAX_COLUMNS:
         raise InputError(
             f"A sheet holds {MAX_ROWS:,} rows of {MAX_COLUMNS:,} columns, and {reader.label} has "

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from gpuimpute.errors import InputError
 from gpuimpute.io.base import Expected
+from gpuimpute.io.delimited.profile import Survey, are_markers
 from gpuimpute.io.styles import MAX_DECIMALS, MAX_PRECISION, Style, parse_times, spell_time
-from gpuimpute.io.survey import Survey, are_markers
 from gpuimpute.progress import warn_caller
 from gpuimpute.settings import mention
 

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
 from gpuimpute.io.base import Expected
+from gpuimpute.io.delimited.records import Block
 from gpuimpute.io.options import ReadOptions
-from gpuimpute.io.records import Block
 from gpuimpute.io.styles import ISO_TIME, MAX_DECIMALS, ZONE, parse_times
 
 _SPACES, _UNITS = " \u00a0\u202f", "$€£¥₹%"
