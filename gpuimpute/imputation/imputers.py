@@ -25,6 +25,8 @@ from gpuimpute.tags import stored
 class RoughImputer(Imputer, RoughEngine):
     """Fill each gap with its column's median, or its most frequent level.
 
+    With `group` or `time`, a gap is filled from its group's values and its neighbours in time.
+
     Parameters
     ----------
     {roles}

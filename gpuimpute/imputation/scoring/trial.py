@@ -92,6 +92,7 @@ class Trial:
         """Fill the hidden cells, each by a choice that was made without its fold."""
         self.state.filled = self.state.filled.copy()
         self.state.filled[self._cells] = self.state.backend.to_device(fills)
+        self.state.answered[self._cells] = True
 
     @cached_property
     def rough_fills(self) -> np.ndarray:
