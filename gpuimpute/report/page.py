@@ -126,7 +126,7 @@ def _describe_columns(table: Table, completed: Table, imputer: Any) -> list[dict
     positions = [schema.modelled[j].position for j in imputer.description_.filled_columns]
     scored = zip(errors.itertuples(), scores.error_ratios(errors), imputer.unlike_, strict=True)
     left, rules = completed.gap_counts(), imputer.description_.rules.columns
-    conditional = {rule.position for rule in rules if rule.only_if}
+    conditional = {rule.position for rule in rules if rule.only_if or rule.max_gap}
     by_position, rows = dict(zip(positions, scored, strict=True)), []
     for column in sorted(schema.columns, key=lambda column: -counts[places[column.position]]):
         if not (n_gaps := counts[places[column.position]]):
@@ -139,7 +139,7 @@ def _describe_columns(table: Table, completed: Table, imputer: Any) -> list[dict
             row["rough fix"] = scores.format_error(found.baseline_error, found.metric, column.unit)
             row |= {"fill": _grade(ratio, found.error), "method": found.method, "note": ""}
             if column.position in conditional and left[places[column.position]] == n_gaps:
-                row |= {"fill": "does not apply", "method": "", "error": "", "rough fix": ""}
+                row |= {"fill": "left by its rule", "method": "", "error": "", "rough fix": ""}
             elif unlike >= NOTABLY_UNLIKE:
                 row["note"] = f"{unlike:.0%} of the gaps {_UNLIKE}"
             elif column.position in conditional and (n_left := left[places[column.position]]):

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from gpuimpute.inspection.sample import read_column
 from gpuimpute.report import canvas
 from gpuimpute.report.canvas import AS_TYPED, BLUE, ORANGE
+from gpuimpute.rules.view import RuledTable
 from gpuimpute.table import Schema, Table, align
 from gpuimpute.table.keys import KeyColumns
 
@@ -54,7 +55,8 @@ def draw_series(table: Table, completed: Table, schema: Schema, keys: KeyColumns
     )
     for axis, (at, rows, known, fills) in zip(axes, panels, strict=True):
         x = time.values[rows] if time.is_number or time.kind == "datetime" else np.arange(len(rows))
-        (line,) = axis.plot(x, known, ".-", color=BLUE, linewidth=1, markersize=3)
+        readings = _broken_at_turns(x, known, _period(table, at))
+        (line,) = axis.plot(*readings, ".-", color=BLUE, linewidth=1, markersize=3)
         (dots,) = axis.plot(x, fills, "o", color=ORANGE, markersize=3)
         whose = "".join(
             f", {canvas.short(g.name, 16)} {canvas.short(g.value(g.values[rows[0]]), 24)}"
@@ -76,3 +78,15 @@ def draw_series(table: Table, completed: Table, schema: Schema, keys: KeyColumns
     )
     canvas.legend(figure, [line, dots], ["observed", "filled"])
     return figure
+
+
+def _period(table: Table, position: int) -> float:
+    """The `period` that a rule gives the column, or infinity."""
+    rule = table.rules.get(position) if isinstance(table, RuledTable) else None
+    return np.inf if rule is None or rule.period is None else rule.period
+
+
+def _broken_at_turns(x: np.ndarray, y: np.ndarray, period: float) -> tuple[np.ndarray, np.ndarray]:
+    """Break a line where an angle passes north, so that it does not seem to sweep through south."""
+    turns = np.flatnonzero(abs(np.diff(y)) > period / 2) + 1
+    return np.insert(x, turns, x[turns]), np.insert(y, turns, np.nan)

@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 import gpuimpute as gi
+from gpuimpute.report.series import draw_series
 from gpuimpute.rules.kinds.circle import Circle
 from gpuimpute.rules.rule import ColumnRule
-from gpuimpute.table import Column
+from gpuimpute.table import Column, as_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpuimpute.GpuImputeWarning")
 QUICK = {"n_estimators": 8, "max_iter": 1, "random_state": 0}
@@ -136,6 +137,24 @@ def test_the_median_keeps_zeros_and_follows_a_skewed_amount():
     assert abs(filled.rain - rain)[gaps].mean() < 1.15 * abs(true_median - rain)[gaps].mean()
     over_true_median = (filled.pay / np.exp(x / 2))[gaps]  # The mean is 1.65 times the median.
     assert over_true_median.median() == pytest.approx(1, abs=0.2)
+
+
+def test_only_a_method_that_gives_means_warns_of_too_few_values_for_a_median():
+    table, rules = series([0, 0, None, 1.5]), {"v": {"estimate": "median"}}
+    with pytest.warns(gi.GpuImputeWarning, match="its fills are means"):
+        gi.impute(table, rules=rules, **QUICK)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert gi.RoughImputer(rules=rules).fit_transform(table).v[2] == 0
+
+
+def test_the_plot_of_an_angle_draws_no_line_through_south():
+    table = series([340, 350, None, 355, 5, 15, 20])
+    imputer = gi.RoughImputer(time="t", rules={"v": {"period": 360}})
+    filled, description = imputer.fit_transform(table), imputer.description_
+    views = (description.rules.view(as_table(one), imputer.schema_) for one in (table, filled))
+    line = draw_series(*views, imputer.schema_, description.keys).axes[0].lines[0].get_ydata()
+    assert np.nanmax(abs(np.diff(line))) == 10 and np.isfinite(line).sum() == 6
 
 
 @pytest.mark.parametrize(("direction", "sign"), [("increasing", 1), ("decreasing", -1)])

@@ -98,6 +98,8 @@ class MedianLearner(Learner):
 
     def tune(self, trial: Trial) -> ConditionalMedian | None:
         """Return the stage, on the host. Each hidden cell is filled by the other folds' curve."""
+        if list(trial.state.estimates) == [ROUGH]:  # The rough fix is a median already.
+            return None
         fills, curves = trial.at_hidden(trial.state.filled), {}
         for j in self._estimated_columns(trial):
             is_example = (trial.columns == j) & (trial.weights > 0)
@@ -107,7 +109,7 @@ class MedianLearner(Learner):
                     f"{self.names[j]!r} has too few values for the rule estimate = 'median', so "
                     "its fills are means"
                 )
-            elif np.ptp(means[is_example]):  # A constant fill is the rough fix, which is a median.
+            elif np.ptp(means[is_example]):  # Equal fills would give the curve no slope.
                 curves[j] = _fit_curve(means[is_example], trial.truth[is_example])
                 for fold in range(N_FOLDS):
                     others = is_example & (trial.folds != fold)
