@@ -32,7 +32,7 @@ REFUSED = [{"period", other} for other in ("min", "max", "equals", "monotone", "
 REFUSED.append({"estimate", "equals"})
 
 
-@pytest.mark.parametrize("keys", combinations(KEYS, 2), ids="-".join)
+@pytest.mark.parametrize("keys", list(combinations(KEYS, 2)), ids="-".join)
 def test_two_keys_hold_together(keys):
     rng = np.random.default_rng(0)
     a, b = 1 + rng.exponential(size=(2, N)).cumsum(axis=1)
