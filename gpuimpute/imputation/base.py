@@ -31,7 +31,6 @@ from gpuimpute.imputation.methods import (
 from gpuimpute.imputation.roles import Description
 from gpuimpute.imputation.sampling import rows_to_fit
 from gpuimpute.imputation.saving import check_stages
-from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.stages.base import Learner, Stage, move
 from gpuimpute.imputation.stages.censoring import CensoringLearner
 from gpuimpute.imputation.stages.kinds import learners_of_kinds
@@ -41,6 +40,7 @@ from gpuimpute.imputation.training import Training
 from gpuimpute.inspection.finding import listed
 from gpuimpute.inspection.series import better_from_neighbours
 from gpuimpute.io.styles import styles_in
+from gpuimpute.models.order import Order
 from gpuimpute.parameters import check_count, with_constructor
 from gpuimpute.progress import show_progress, warn_caller
 from gpuimpute.rules.rows import EncodedRows

@@ -125,7 +125,8 @@ def _survey(
         del numbers, residuals
         if neighbours.season is not None:
             readings.standardise(neighbours.spreads)
-            readings.compare_groups(neighbours.season)
+            if neighbours.compares_groups and order.look_ahead and order.n_groups > 1:
+                readings.compare_groups()
     return Survey(readings, smoothed)
 
 

@@ -58,6 +58,7 @@ class Training:
     # For the sources that a blend weighed, (p,) bool: the columns in which each earned a weight.
     blended: Mapping[Source, np.ndarray] = field(default_factory=dict)
     key_columns: tuple[int, ...] = ()  # those that hold the group or the time
+    is_sample: bool = False  # these rows were drawn from a larger table
     has_all_groups: bool = True  # false for a sample that leaves out some groups of its table
     whole: Training | None = None  # the table of which these rows are the trial's sample, if any
 
@@ -83,6 +84,13 @@ class Training:
         They are modelled only for other rows, so their models must not change any other fill.
         """
         return ~(self.whole or self).state.has_gaps
+
+    @property
+    def numbers_to_fill(self) -> np.ndarray:
+        """(p,) bool: the wanted numeric columns that have gaps, or all of them if none has."""
+        numbers = self.wanted & (self.layout.n_levels == 0)
+        with_gaps = numbers & self.state.has_gaps
+        return with_gaps if with_gaps.any() else numbers
 
     def columns_for(self, source: Source) -> np.ndarray:
         """(p,) bool: the columns that need a model, and whose fill takes from `source`."""

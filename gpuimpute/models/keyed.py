@@ -13,9 +13,15 @@ from gpuimpute.backend.types import Array, ArrayModule
 
 # Values are summed as integers, so that the order of a sum cannot matter. A running sum may wrap
 # around, but a stretch of up to 2**26 rows fits in 63 bits.
-_UNIT, _LARGEST = 2.0**32, 16.0
+UNIT, _LARGEST = 2.0**32, 16.0
 # The amounts of shrinkage that are tried. The strongest comes first, so that it wins a tie.
 _PRIOR_ROWS = np.array([np.inf, 100, 30, 10, 3, 1, 0.3, 0.03])
+
+
+def as_whole_numbers(xp: ArrayModule, matrix: Array) -> Array:
+    """Return int64 counts of 1 / UNIT, with 0 for NaN."""
+    held = xp.where(xp.isnan(matrix), 0.0, xp.clip(matrix, -_LARGEST, _LARGEST))
+    return xp.rint(held * UNIT).astype(np.int64)
 
 
 class Totals:
@@ -27,8 +33,7 @@ class Totals:
     def __init__(self, backend: Backend, matrix: Array) -> None:
         self.xp = xp = backend.xp
         seen, first = ~xp.isnan(matrix), xp.zeros((1, matrix.shape[1]), np.int32)
-        whole = xp.rint(xp.where(seen, xp.clip(matrix, -_LARGEST, _LARGEST), 0.0) * _UNIT)
-        whole = xp.ascontiguousarray(xp.concatenate([first, whole.astype(np.int64)]))
+        whole = xp.ascontiguousarray(xp.concatenate([first, as_whole_numbers(xp, matrix)]))
         self._sums = xp.cumsum(whole, axis=0)
         seen = xp.ascontiguousarray(xp.concatenate([first, seen]))
         self.counts = xp.cumsum(seen, axis=0, dtype=np.int32)
@@ -46,7 +51,7 @@ class Totals:
             if less is not None:
                 total -= pick(self.xp, running, less[1]) - pick(self.xp, running, less[0])
             found.append(total)
-        return found[0] / _UNIT, found[1]
+        return found[0] / UNIT, found[1]
 
 
 def shrunken_means(

@@ -11,8 +11,8 @@ import numpy as np
 
 from gpuimpute.backend.cpu.backend import CpuBackend
 from gpuimpute.imputation.scoring.hiding import Hiding, choose_hidden, log_odds_of_gaps
-from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.training import Training
+from gpuimpute.models.order import Order
 from gpuimpute.table.keys import RowKeys
 
 _MOST_HIDDEN, _CELLS_A_COLUMN = 0.1, 3000  # the cells of one run tell little more than one does

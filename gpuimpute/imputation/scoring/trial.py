@@ -16,9 +16,9 @@ import numpy as np
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.scoring.hiding import choose_hidden
 from gpuimpute.imputation.scoring.runs import choose_runs
-from gpuimpute.imputation.series.order import Order
 from gpuimpute.imputation.state import ROUGH, FillState, Source
 from gpuimpute.imputation.training import Training
+from gpuimpute.models.order import Order
 from gpuimpute.seeds import HIDING
 
 N_FOLDS = 5

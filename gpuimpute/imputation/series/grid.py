@@ -17,6 +17,7 @@ from gpuimpute.models.order import Order
 
 _LONGEST_STEP = 4  # in usual steps; it bridges a long weekend, and bounds the empty slots
 _EVEN_SHARE = 0.7  # of the steps, which must be near the usual one for a series to count as even
+_STANDARD_ERRORS = 4  # Chance passes this in about one column of a thousand.
 _SAMPLE = 2**14  # moments that go to the host for a decision
 
 
@@ -66,21 +67,22 @@ def moment_means(order: Order, values: Array) -> Array:
     return xp.where(is_alone, values[order.rows[order.starts[:-1]]], means)
 
 
-def groups_move_together(order: Order, values: Array) -> bool:
-    """Whether, in some column of (M, p) `values`, groups rise and fall at the same times.
+def has_shared_movements(order: Order, values: Array, columns: np.ndarray) -> bool:
+    """Whether groups rise and fall at the same times, in one of the bool `columns` of `values`.
 
     Each reading's direction of change is compared with the sum of the other groups' directions at
     that time. For independent groups the products have the mean 0, and a variance that follows from
-    the number of pairs.
+    the number of pairs. The answer is no where other groups may not be looked at.
     """
     backend, xp = order.backend, order.backend.xp
     later = xp.nonzero(order.group[1:] == order.group[:-1])[0] + 1
-    if order.n_groups < 2 or not len(later):
+    if not (order.look_ahead and order.n_groups > 1 and len(later) and columns.any()):
         return False
+    values = moment_means(order, values[:, backend.to_device(np.flatnonzero(columns))])
     later = later[xp.argsort(order.times[later], kind="stable")]
     times = order.times[later]
-    totals = Totals(backend, xp.sign(values[later] - values[later - 1]))
-    sizes = Totals(backend, xp.abs(xp.sign(values[later] - values[later - 1])))
+    directions = xp.sign(values[later] - values[later - 1])
+    totals, sizes = Totals(backend, directions), Totals(backend, xp.abs(directions))
     same_time = spans(xp, times, xp.unique(times)[:_SAMPLE])
     sums, counts = (backend.to_host(part) for part in totals.over(same_time))
     squares = backend.to_host(sizes.over(same_time)[0])
@@ -90,4 +92,4 @@ def groups_move_together(order: Order, values: Array) -> bool:
     sums = sums - drift * counts
     products = (sums**2 - squares).sum(axis=0)
     variances = (2 * squares**2 * (1 - 1 / np.maximum(counts, 1))).sum(axis=0)
-    return bool((products > 4 * np.sqrt(variances) + 1e-9).any())
+    return bool((products > _STANDARD_ERRORS * np.sqrt(variances) + 1e-9).any())

@@ -1,31 +1,40 @@
-"""All the readings of one table, and the corrections to a row's own estimate that they suggest."""
+"""An index of all the readings of one table, from which `evidence.py` takes a cell's neighbours.
+
+It holds three things for each column. The *numbers* are the readings less the column's mean. The
+*residuals* are what the linear model misses of them. The *spread* is a group's mean absolute
+deviation, which puts large and small groups on one scale. `models/order.py` explains rows, places
+and moments.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from gpuimpute.backend.types import Array
-from gpuimpute.imputation.series.seasons import Season
-from gpuimpute.models.keyed import Totals, modes, pick, spans
-from gpuimpute.models.order import Anchors, ObservedMoments, Order, Sides
+from gpuimpute.backend import Backend
+from gpuimpute.backend.types import Array, ArrayModule
+from gpuimpute.imputation.series.shared import TimeTotals
+from gpuimpute.models.keyed import Totals, modes
+from gpuimpute.models.order import ObservedMoments, Order
+from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
-# Kinds of gap: by distance between two readings, or from one; with none; with rows of its moment.
-_BETWEEN, _BEYOND = (0.6, 1.2, 2.5, 6.0), (1.5, 5.0)
-_ALONE = len(_BETWEEN) + len(_BEYOND) + 2
-N_KINDS = _ALONE + 3
-N_TERMS = {False: 5, True: 21}  # without times, and with them
-_FAR = 1e6  # the distance of a cell that has no neighbour, in steps
-_WINDOW = 8  # moments on each side
-_BLOCKS = 8
-_PRIOR_ROWS = (0.3, 5.0)  # a mix of two shrunken means can stand for any shrinkage
-_SPREAD_ROWS = 8
-_CHUNK_CELLS = 2**20
-_NUMBERS, _MISSES, _SPREADS = range(3)
+NUMBERS, RESIDUALS, DEVIATIONS = range(3)  # the quantities that are summed over groups
+_SPREAD_ROWS = 8  # A group with fewer readings takes the usual spread, since its own is noisy.
+# The CPU is fastest on pieces that stay in its cache. A GPU is fastest on few, large ones.
+_CPU_CELLS = 2**18
+_BYTES_A_CELL = 640  # of the temporary arrays that the evidence for one cell takes
+
+Span = tuple[Array, Array]  # the first places of some stretches, and the places after their last
+SumsAndCounts = tuple[Array, Array]
+
+
+def rows_at_once(backend: Backend, n_columns: int) -> int:
+    """How many rows the stages of a series work on at a time. It changes no result."""
+    n_cells = _CPU_CELLS if backend.name == "cpu" else backend.budget // _BYTES_A_CELL
+    return max(1, n_cells // n_columns)
 
 
 @stored("known groups")
@@ -36,29 +45,43 @@ class KnownGroups:
     hashes: Array  # (G,) int64, ascending
     latest: Array  # (G + 1,) float64: the time of the last row
     counts: Array  # (G + 1, p) int32
-    means: Array  # (3, G + 1, p) float32: of the numbers, the linear model's misses, the spreads
+    means: Array  # (3, G + 1, p) float32: of the numbers, the residuals and the deviations
 
-
-class Reach(NamedTuple):
-    """What each of (m, p) cells may look at. An example is given no more than a real gap has."""
-
-    back: Array = 1  # in moments
-    ahead: Array = 1
-    mates: Array = True  # the other rows of its moment
-
-
-class Evidence(NamedTuple):
-    """For (m, p) cells."""
-
-    terms: list[Array]
-    kinds: Array
-    hints: list[Array]  # the first is a level, for the estimate to be taken from
-    levels: Array  # of the categories: the nearest, or NaN
+    def check(self, n_columns: int) -> None:
+        checks.check_array(self.hashes, np.int64, (None,), "known groups")
+        size = len(self.hashes) + 1
+        checks.check_finite(self.latest, (size,), "known groups")
+        checks.check_array(self.counts, np.int32, (size, n_columns), "known groups")
+        checks.check_array(self.means, np.float32, (3, size, n_columns), "known groups")
+        checks.require(np.isfinite(self.means).all() and self.counts.min() >= 0, "known groups")
 
 
 class Readings:
-    """The arguments are (n, p): the encoded table, `FillState.numbers` less their centres, and what
-    the linear model misses of those. Other matrices have a row for each moment."""
+    """The readings of n rows, which fall into M moments.
+
+    Parameters
+    ----------
+    values, numbers, residuals : (n, p)
+        The encoded table, and the quantities that the module describes.
+    known : KnownGroups, optional
+        What a fit has seen of the groups.
+
+    Attributes
+    ----------
+    numbers, residuals : (M, p)
+        The mean of each moment's rows, or NaN.
+    codes : (M, categories)
+        The most frequent level of each moment's rows, or NaN.
+    spreads, scores : (M, p)
+        The group's spread, and the reading's distance from the group's mean in spreads. They are
+        set by `standardise`, which only a table with times needs.
+    other_groups : (M, p) or None
+        The mean score of the other groups at the same time, once `compare_groups` has set it.
+    """
+
+    spreads: Array
+    scores: Array
+    other_groups: Array | None = None
 
     def __init__(
         self,
@@ -66,18 +89,16 @@ class Readings:
         n_levels: np.ndarray,
         values: Array,
         numbers: Array,
-        misses: Array,
+        residuals: Array,
         known: KnownGroups | None = None,
     ) -> None:
-        self.order, self.known, backend = order, known, order.backend
-        self.xp = xp = backend.xp
-        self.found = None if known is None else order.find(known.hashes)
-        self.totals = [Totals(backend, matrix[order.rows]) for matrix in (numbers, misses)]
-        self.numbers, self.misses = (
-            self._by_chunks(lambda m, one=totals: _mean(xp, *one.over(self._rows_of(m))))
-            for totals in self.totals
-        )
-        self.seen = ObservedMoments(order, ~xp.isnan(self.numbers))
+        self.order, self.known, self.n_columns = order, known, len(n_levels)
+        self.xp, backend = order.backend.xp, order.backend
+        self._known_group = None if known is None else order.find(known.hashes)
+        self.totals = [Totals(backend, matrix[order.rows]) for matrix in (numbers, residuals)]
+        self.numbers = self._moment_means(NUMBERS)
+        self.residuals = self._moment_means(RESIDUALS)
+        self.observed = ObservedMoments(order, ~self.xp.isnan(self.numbers))
         self.categories = backend.to_device(np.flatnonzero(n_levels))
         codes = values[:, self.categories]
         if order.has_repeats:
@@ -85,230 +106,120 @@ class Readings:
         else:
             self.codes = codes[order.rows]
 
-    def _by_chunks(self, function: Array) -> Array:
-        """`function` of all the moments, without the temporaries of all at once."""
-        xp, count, p = self.xp, len(self.order.times), self.totals[0].counts.shape[1]
-        result, size = xp.empty((count, p)), max(1, _CHUNK_CELLS // p)
-        for first in range(0, count, size):
-            result[first : first + size] = function(xp.arange(first, min(first + size, count)))
-        return result
-
-    def _rows_of(self, moments: Array) -> tuple[Array, Array]:
+    def moment_span(self, moments: Array) -> Span:
+        """The places of each moment's rows."""
         return self.order.starts[moments], self.order.starts[moments + 1]
 
-    def _group_rows(self, moments: Array) -> tuple[Array, Array]:
+    def group_span(self, moments: Array) -> Span:
         """The places of the rows of each moment's group that it may look at."""
         order, group = self.order, self.order.group[moments]
         stop = order.firsts[group + 1] if order.look_ahead else moments
-        return order.starts[order.firsts[group]], order.starts[stop]
+        return order.group_starts[group], order.starts[stop]
 
-    def _with_known(
-        self, which: int, moments: Array, sums: Array, counts: Array
-    ) -> tuple[Array, Array]:
-        """Take a group's fitted rows where they outnumber the call's, or all lie in its past."""
-        if self.known is None or self.found is None:
-            return sums, counts
-        xp, found = self.xp, self.found[self.order.group[moments]]
-        known = self.known.counts[found]
-        total = self.known.means[which][found].astype(np.float64) * known
+    def with_known(self, quantity: int, moments: Array, own: SumsAndCounts) -> SumsAndCounts:
+        """Bring what the fit saw of each moment's group into the table's `own` sums.
+
+        The table may hold the fitted rows again, so the larger of the two sets is taken. Without
+        `look_ahead`, the fitted rows count only if they all lie in the past, and are then added.
+        """
+        if self.known is None or self._known_group is None:
+            return own
+        xp, (sums, counts) = self.xp, own
+        group = self._known_group[self.order.group[moments]]
+        known_counts = self.known.counts[group]
+        known_sums = self.known.means[quantity][group].astype(np.float64) * known_counts
         if self.order.look_ahead:
-            more = known > self.totals[_NUMBERS].over(self._group_rows(moments))[1]
-            return xp.where(more, total, sums), xp.where(more, known, counts)
-        past = (self.order.times[moments] > self.known.latest[found])[:, None]
-        return sums + past * total, counts + past * known
-
-    def _group_sums(self, which: int, moments: Array) -> tuple[Array, Array]:
-        return self._with_known(which, moments, *self.totals[which].over(self._group_rows(moments)))
+            is_more = known_counts > self.totals[NUMBERS].over(self.group_span(moments))[1]
+            return xp.where(is_more, known_sums, sums), xp.where(is_more, known_counts, counts)
+        is_past = (self.order.times[moments] > self.known.latest[group])[:, None]
+        return sums + is_past * known_sums, counts + is_past * known_counts
 
     def standardise(self, usual: Array | None = None) -> Array:
-        """Measure each reading from its group's mean, in its group's mean absolute deviation.
+        """Set `spreads` and `scores`.
 
-        Small groups have the `usual` (p,) deviation. It is returned, and by default measured here.
+        Small groups have the `usual` (p,) spread. It is returned, and by default measured here.
         """
         xp, order = self.xp, self.order
 
-        def level(moments: Array) -> Array:
-            sums, counts = self._group_sums(_NUMBERS, moments)
-            return sums / xp.maximum(counts, 1)
+        def deviations(moments: Array) -> Array:
+            sums, counts = self._group_sums(NUMBERS, moments)
+            return self.numbers[moments] - sums / xp.maximum(counts, 1)
 
-        self.scores = self._by_chunks(lambda m: self.numbers[m] - level(m))
-        sizes = xp.abs(self.scores)[order.moment[order.rows]]
-        self.totals.append(Totals(order.backend, sizes))
+        self.scores = self._for_all_moments(deviations)
+        self.totals.append(Totals(order.backend, xp.abs(self.scores)[order.moment[order.rows]]))
         if usual is None:
-            sums, counts = self.totals[_SPREADS].over((order.starts[:1], order.starts[-1:]))
+            sums, counts = self.totals[DEVIATIONS].over((order.starts[:1], order.starts[-1:]))
             usual = xp.maximum(sums / xp.maximum(counts, 1), 1e-9)[0]
+        usual_spread: Array = usual
 
-        def spread(moments: Array) -> Array:
-            sums, counts = self._group_sums(_SPREADS, moments)
-            own = xp.maximum(sums / xp.maximum(counts, 1), 1e-3 * usual)
-            return xp.where(counts >= _SPREAD_ROWS, own, usual)
+        def spreads(moments: Array) -> Array:
+            sums, counts = self._group_sums(DEVIATIONS, moments)
+            own = xp.maximum(sums / xp.maximum(counts, 1), 1e-3 * usual_spread)
+            return xp.where(counts >= _SPREAD_ROWS, own, usual_spread)
 
-        self.spreads = self._by_chunks(spread)
+        self.spreads = self._for_all_moments(spreads)
         self.scores /= self.spreads
-        return usual
+        return usual_spread
 
-    def compare_groups(self, season: Season) -> None:
-        """Replace the scores by their mean in the other groups at the same time."""
-        xp, order, self.season = self.xp, self.order, season
-        if not order.look_ahead or len(order.hashes) == 1:
-            self.peers, self.scores = None, None
-            return
+    def time_totals(self) -> TimeTotals:
+        """Add up the groups' scores at each time."""
+        return TimeTotals.of(self.order, self._completed_scores())
 
-        def completed(moments: Array) -> Array:
-            """A gap in one group would otherwise pass for a change in all."""
-            own = self.scores[moments]
-            return xp.where(xp.isnan(own), self.seen.sides(moments).near.line(xp, self.scores), own)
-
-        times = xp.where(order.hashes[order.group] % 2 == 1, order.times, np.inf)
-        by_time, places = xp.argsort(times, kind="stable"), xp.empty(len(times), np.int64)
-        places[by_time], ordered = xp.arange(len(times)), times[by_time]
-        totals = Totals(order.backend, self._by_chunks(lambda m: completed(by_time[m])))
-        self.scores = None
-
-        def peers(moments: Array) -> Array:
-            own = places[moments], places[moments] + 1
-            found = _mean(xp, *totals.over(spans(xp, ordered, times[moments]), less=own))
-            return xp.where(xp.isinf(times[moments])[:, None], np.nan, found)
-
-        self.peers = self._by_chunks(peers)
+    def compare_groups(self, totals: TimeTotals | None = None) -> None:
+        """Set `other_groups`. The `totals` are those of a whole table, if this is a piece of it."""
+        order, scores = self.order, self._completed_scores()
+        whole = TimeTotals.of(order, scores) if totals is None else totals
+        self.other_groups = self._for_all_moments(
+            lambda moments: whole.mean_of_others(order, moments, scores[moments])
+        )
 
     def summary(self) -> KnownGroups:
+        """What a fitted stage keeps of the groups."""
         xp, order = self.xp, self.order
-        groups = xp.nonzero(order.hashes % 2 == 1)[0]
-        first, stop = order.firsts[groups], order.firsts[groups + 1]
-        found = [totals.over((order.starts[first], order.starts[stop])) for totals in self.totals]
-        means = [sums / xp.maximum(counts, 1) for sums, counts in found]
-        means += [xp.zeros(means[0].shape)] * (3 - len(means))
-        return KnownGroups(
-            order.hashes[groups],
-            xp.pad(order.times[stop - 1], (0, 1)),
-            xp.pad(found[0][1], ((0, 1), (0, 0))),
-            xp.pad(xp.stack(means).astype(np.float32), ((0, 0), (0, 1), (0, 0))),
-        )
+        groups = xp.nonzero(order.has_keys)[0]
+        span = order.group_starts[groups], order.group_starts[groups + 1]
+        means = xp.zeros((3, len(groups) + 1, self.n_columns), np.float32)
+        for quantity, totals in enumerate(self.totals):
+            sums, counts = totals.over(span)
+            means[quantity, :-1] = sums / xp.maximum(counts, 1)
+        latest = xp.pad(order.times[order.firsts[groups + 1] - 1], (0, 1))
+        counts = xp.pad(self.totals[NUMBERS].over(span)[1], ((0, 1), (0, 0)))
+        return KnownGroups(order.hashes[groups], latest, counts, means)
 
     def departures(self, rows: Array, numbers: Array) -> Array:
         """How far the rows' `numbers` lie from the line between their neighbours, in spreads."""
         xp, moments = self.xp, self.order.moment[rows]
-        sides = self.seen.sides(moments)
+        sides = self.observed.sides(moments)
         found = (numbers - sides.near.line(xp, self.numbers)) / self.spreads[moments]
         return xp.where(sides.has_before | sides.has_after, found, np.nan)
 
-    def evidence(
-        self, rows: Array, start: Array, moves: Array, examples: Array, reach: Reach, step: float
-    ) -> Evidence:
-        """What the other rows say of the cells of `rows`, whose own estimate is `start`.
+    def _completed_scores(self) -> Array:
+        """The scores with a line in each gap. A gap in one group would pass for a change in all."""
 
-        `moves` are the departures that the rest of each row leads one to expect. `examples` is
-        bool: the cells whose own value is among the readings, and must be kept from them.
-        """
-        xp, order, moments = self.xp, self.order, self.order.moment[rows]
-        span = self._rows_of(moments)
-        less = _block(xp, span, order.places[rows], examples, reach.mates & order.look_ahead)
-        mates = [totals.over(span, less) for totals in self.totals[:2]]
-        if not order.timed:
-            mates = [self._with_known(k, moments, *pair) for k, pair in enumerate(mates)]
-        n_mates = mates[0][1]
-        levels = xp.where(n_mates[:, self.categories] > 0, self.codes[moments], np.nan)
-        terms, kinds = [-start, *_shrunk(mates)], _ALONE + xp.minimum(n_mates, 2)
-        if not order.timed:
-            return Evidence(terms, kinds, [terms[1], n_mates.astype(np.float64)], levels)
+        def completed(moments: Array) -> Array:
+            own, line = self.scores[moments], self.observed.sides(moments).near.line
+            return self.xp.where(self.xp.isnan(own), line(self.xp, self.scores), own)
 
-        sides = self.seen.sides(moments, reach.back, reach.ahead)
-        near, any_side = sides.near, sides.has_before | sides.has_after
-        group = list(_shrunk(self._others_in_group(rows, sides, examples)))
-        line = xp.where(any_side, near.line(xp, self.numbers), start)
-        spread = self.spreads[moments]
-        in_time = [line - start, *self._along(sides, line), moves * spread]
-        terms += [xp.where(any_side, term, 0.0) for term in in_time]
-        terms += [*group, *(spread * term for term in self._shared(moments, near, any_side))]
+        return self._for_all_moments(completed)
 
-        now = order.times[moments][:, None]
-        back, ahead = (xp.abs(now - order.times[at]) / step for at in (near.before, near.after))
-        both = sides.has_before & sides.has_after
-        # The variance of a random walk that is pinned at one end, or at both.
-        distance = xp.where(both, back * ahead / xp.where(both, back + ahead, 1.0), back)
-        by_distance = xp.where(
-            both,
-            sum(distance > edge for edge in _BETWEEN),
-            len(_BETWEEN) + 1 + sum(distance > edge for edge in _BEYOND),
+    def _moment_means(self, quantity: int) -> Array:
+        totals = self.totals[quantity]
+        return self._for_all_moments(
+            lambda moments: mean_or_nan(self.xp, *totals.over(self.moment_span(moments)))
         )
-        kinds = xp.where((n_mates == 0) & any_side, by_distance, kinds)
-        earlier, later = (pick(xp, self.numbers, at) for at in (near.before, near.after))
-        hints = [line, xp.where(any_side, later - earlier, 0.0), group[0]]
-        hints.append(xp.where(any_side, xp.minimum(distance, _FAR), _FAR))
-        if len(self.categories):
-            codes = [pick(xp, self.codes, at[:, self.categories]) for at in near[:2]]
-            codes = [xp.where(any_side[:, self.categories], one, -1.0) for one in codes]
-            nearest = xp.where(near.weight[:, self.categories] > 0.5, codes[1], codes[0])
-            levels = xp.where(xp.isnan(levels) & (nearest >= 0), nearest, levels)
-            hints[0][:, self.categories], hints[1][:, self.categories] = codes
-        return Evidence(terms, kinds, hints, levels)
 
-    def _others_in_group(
-        self, rows: Array, sides: Sides, examples: Array
-    ) -> list[tuple[Array, Array]]:
-        """A group's sums and counts, without what lies between an example's two readings."""
-        xp, order, moments = self.xp, self.order, self.order.moment[rows]
-        span = self._group_rows(moments)
-        first, stop = span[0][:, None], span[1][:, None]
-        low = xp.where(sides.has_before, order.starts[sides.near.before + 1], first)
-        high = xp.where(sides.has_after, order.starts[sides.near.after], stop)
-        if order.look_ahead:
-            block = _block(xp, span, order.places[rows], examples, True)
-            low, high = xp.minimum(low, block[0]), xp.maximum(high, block[1])
-        less = low, xp.where(examples, high, low)
-        return [self._with_known(k, moments, *self.totals[k].over(span, less)) for k in range(2)]
+    def _group_sums(self, quantity: int, moments: Array) -> SumsAndCounts:
+        own = self.totals[quantity].over(self.group_span(moments))
+        return self.with_known(quantity, moments, own)
 
-    def _along(self, sides: Sides, line: Array) -> Iterator[Array]:
-        """What the series itself suggests: the misses nearby, its bends, and its local means."""
-        xp, order, near = self.xp, self.order, sides.near
-        yield near.line(xp, self.misses)
-        yield sides.next.line(xp, self.misses)
-        yield sides.next.line(xp, self.numbers) - line
-        yield near._replace(weight=xp.rint(near.weight)).line(xp, self.numbers) - line
-        group = order.group[near.before]
-        low = xp.where(sides.has_before, near.before - _WINDOW + 1, near.after)
-        high = xp.where(sides.has_after, near.after + _WINDOW, near.before + 1)
-        window = xp.maximum(low, order.firsts[group]), xp.minimum(high, order.firsts[group + 1])
-        between = xp.minimum(near.before + 1, near.after), near.after
-        span, less = ((order.starts[a], order.starts[b]) for a, b in (window, between))
-        yield _mean(xp, *self.totals[_NUMBERS].over(span, less)) - line
-        yield _mean(xp, *self.totals[_MISSES].over(span, less))
-
-    def _shared(self, moments: Array, near: Anchors, any_side: Array) -> Iterator[Array]:
-        """The season and the other groups: now, and now against the cell's two readings."""
-        xp, order = self.xp, self.order
-        placed = (order.hashes[order.group[moments]] % 2 == 1)[:, None]
-        now, before, after = (self.season.at(xp, order.times[m]) for m in (moments, *near[:2]))
-        then = before + (after - before) * near.weight
-        yield xp.where(placed, now, 0.0)
-        yield xp.where(any_side, now - then, 0.0)
-        if self.peers is None:
-            yield from [xp.zeros(now.shape)] * 2
-            return
-        now = self.peers[moments]
-        for term in (now, xp.where(any_side, now - near.line(xp, self.peers), 0.0)):
-            yield xp.where(xp.isnan(term), 0.0, term)
+    def _for_all_moments(self, function: Callable[[Array], Array]) -> Array:
+        """Return the (M, p) results of `function`, without the temporaries of all at once."""
+        count, step = len(self.order.times), rows_at_once(self.order.backend, self.n_columns)
+        result = self.xp.empty((count, self.n_columns))
+        for first in range(0, count, step):
+            result[first : first + step] = function(self.xp.arange(first, min(first + step, count)))
+        return result
 
 
-def _mean(xp: Array, sums: Array, counts: Array) -> Array:
+def mean_or_nan(xp: ArrayModule, sums: Array, counts: Array) -> Array:
     return xp.where(counts > 0, sums / xp.maximum(counts, 1), np.nan)
-
-
-def _shrunk(totals: list[tuple[Array, Array]]) -> Iterator[Array]:
-    return (sums / (counts + prior) for sums, counts in totals for prior in _PRIOR_ROWS)
-
-
-def _block(
-    xp: Array, span: tuple[Array, Array], places: Array, examples: Array, allowed: Array
-) -> tuple[Array, Array]:
-    """The part of `span` to leave out: an example's own eighth, or all if none is `allowed`.
-
-    Leaving out the row alone would let a tree that knows the group work its value out.
-    """
-    first, stop = span[0][:, None], span[1][:, None]
-    size = xp.maximum(-((first - stop) // _BLOCKS), 1)
-    low = first + (places[:, None] - first) // size * size
-    high = xp.where(examples, xp.minimum(low + size, stop), low)
-    allowed = xp.asarray(allowed)
-    return xp.where(allowed, low, first), xp.where(allowed, high, stop)

@@ -1,7 +1,8 @@
-"""What each level of a large category says of the other columns: a shop of its sales.
+"""Correct each estimate by the levels of a large category, as a shop corrects its sales.
 
-Trees would need a split for each level. Here each has two shrunken means for every column: of its
-values, and of what the linear model misses. The first serves rows that have little else.
+Trees would need a split for each level. Here each level is a random intercept, with two shrunken
+means for every column: that of its values, and that of the linear model's residuals. The first
+serves rows that have little else.
 """
 
 from __future__ import annotations
@@ -13,22 +14,24 @@ import numpy as np
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.stages import corrections
 from gpuimpute.imputation.stages.base import Learner, Stage
+from gpuimpute.imputation.stages.corrections import Examples, TrainingSet
 from gpuimpute.imputation.stages.linear import LINEAR
 from gpuimpute.imputation.state import FillState, Layout, Source
 from gpuimpute.imputation.training import Training
-from gpuimpute.models.keyed import Totals, spans
+from gpuimpute.models.keyed import Totals, choose_prior_rows, shrunken_means, spans
 from gpuimpute.seeds import LEVELS as LEVELS_STREAM
 from gpuimpute.seeds import spawn_seeds
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
 LEVELS = Source("level means", usual_weight=0.1, for_categories=False, n_hints=2)
-_MANY_LEVELS, _MOST_CATEGORIES = 12, 4
+_MANY_LEVELS = 12  # Trees tell fewer levels apart well enough.
+_MOST_CATEGORIES = 4  # Each costs a sort of all the rows, and a table in the model.
 # A row's own value is kept out of its hint by folds. Leaving out the row alone would let a tree
 # that knows the level work the value out.
 _FOLDS = 8
-_PRIOR_ROWS = np.array([np.inf, 100, 30, 10, 3, 1, 0.3, 0.03])
-_N_TERMS, _OFTEN_MISSING = 3, 0.02
+_N_TERMS = 3
+_OFTEN_MISSING = 0.02  # A category with a larger share of gaps is fitted after the others.
 
 
 def large_categories(layout: Layout) -> list[int]:
@@ -51,7 +54,7 @@ class LevelMeans(Stage):
 
     categories: tuple[int, ...]
     # For each category, (levels + 1, 2p) float32: the effects on the p values, then on the p
-    # misses of the linear model. The last row, for a gap, is zero.
+    # residuals of the linear model. The last row, for a gap, is zero.
     effects: tuple[Array, ...]
     centres: Array  # (p,) float64: 0 for a category, whose levels stand for their scores
     weights: Array  # (_N_TERMS, 2, p) float64: for a gap alone, and with partners
@@ -92,83 +95,77 @@ class LevelMeans(Stage):
 
 
 def _fit_category(
-    state: FillState, column: int, missed: Array, checked: Array
+    state: FillState, column: int, targets: Array, checked: Array
 ) -> tuple[Array, Array]:
-    """Return a category's table of effects on (n, 2p) `missed`, and each row's without its fold.
+    """Return a category's table of effects on (n, 2p) `targets`, and each row's without its fold.
 
-    An effect is sum / (count + k), with the k that suits the `checked` rows.
+    An effect is a level's shrunken mean, with the shrinkage that suits the `checked` rows.
     """
     backend, xp, n_levels = state.backend, state.backend.xp, int(state.layout.n_levels[column])
     codes = level_codes(state, column)
     # Counting folds off within each level spreads even a level of two rows over two.
-    order, keys = xp.argsort(codes, kind="stable"), xp.empty(len(codes), np.int64)
-    keys[order] = codes[order] * _FOLDS + xp.arange(len(codes)) % _FOLDS
-    order = xp.argsort(keys, kind="stable")
-    informed = backend.to_device(np.tile(state.layout.informed_by(column), 2))
-    missed = xp.where(informed & (codes >= 0)[:, None], missed, np.nan)
-    totals, ordered = Totals(backend, missed[order]), keys[order]
+    by_level, keys = xp.argsort(codes, kind="stable"), xp.empty(len(codes), np.int64)
+    keys[by_level] = codes[by_level] * _FOLDS + xp.arange(len(codes)) % _FOLDS
+    by_key = xp.argsort(keys, kind="stable")
+    is_informed = backend.to_device(np.tile(state.layout.informed_by(column), 2))
+    targets = xp.where(is_informed & (codes >= 0)[:, None], targets, np.nan)
+    totals, ordered = Totals(backend, targets[by_key]), keys[by_key]
 
-    def level(of: Array) -> tuple[Array, Array]:
-        return spans(xp, ordered, of * _FOLDS, of * _FOLDS + _FOLDS - 1)
+    def all_folds(levels: Array) -> tuple[Array, Array]:
+        return spans(xp, ordered, levels * _FOLDS, levels * _FOLDS + _FOLDS - 1)
 
-    sums, counts = totals.over(level(codes), less=spans(xp, ordered, keys))
-    truth, some_sums, some_counts = (backend.to_host(m[checked]) for m in (missed, sums, counts))
-    losses = [np.nansum((truth - some_sums / (some_counts + k)) ** 2, axis=0) for k in _PRIOR_ROWS]
-    priors = backend.to_device(_PRIOR_ROWS[np.argmin(losses, axis=0)])
-    all_sums, all_counts = totals.over(level(xp.arange(n_levels + 1)))
-    return (all_sums / (all_counts + priors)).astype(np.float32), sums / (counts + priors)
+    sums, counts = totals.over(all_folds(codes), less=spans(xp, ordered, keys))
+    sample = (backend.to_host(matrix[checked]) for matrix in (targets, sums, counts))
+    prior_rows = backend.to_device(choose_prior_rows(*sample))
+    table = shrunken_means(*totals.over(all_folds(xp.arange(n_levels + 1))), prior_rows)
+    return table.astype(np.float32), shrunken_means(sums, counts, prior_rows)
 
 
 class LevelsLearner(Learner):
     uses_copies = True
 
     def fit(self, training: Training, choices: None) -> list[Stage]:
-        state = training.state
-        backend, xp, categories = state.backend, state.backend.xp, large_categories(state.layout)
-        if not categories:
+        state, backend, xp = training.state, training.backend, training.backend.xp
+        if not (categories := large_categories(state.layout)):
             return []
         # A town that is often missing must not take the effects that its postcodes can always give.
-        shares = backend.to_host(state.gaps.sum(axis=0)) / len(state.gaps)
-        categories.sort(key=lambda column: shares[column] > _OFTEN_MISSING)
+        categories.sort(key=lambda j: state.gap_counts[j] / len(state.gaps) > _OFTEN_MISSING)
         with backend.stage("levels"):
-            seed, numbers = spawn_seeds(training.seed, 1, LEVELS_STREAM)[0], state.numbers
-            rows = corrections.rows_to_learn_from(training, state, seed)
-            missed = xp.concatenate([numbers - state.centres, numbers - state.start], axis=1)
-            tables, held_out = [], []
-            for column in categories:
-                table, effects = _fit_category(state, column, missed, rows)
-                tables.append(table)
-                held_out.append(effects)
-                missed = missed - effects
-            partners = backend.to_device(training.links.partners)
-            stage = LevelMeans(tuple(categories), tuple(tables), state.centres, None, partners)
+            seed = spawn_seeds(training.seed, 1, LEVELS_STREAM)[0]
+            sets = corrections.training_sets(training, ~state.gaps, seed)
 
-            # Each state with its rows' origins, and the cells that it teaches.
-            lessons, parts = [(state, xp.arange(len(numbers)), ~state.gaps)], []
-            if (copies := training.copies) is not None:
-                lessons.append((copies.state, copies.origins, copies.hidden))
-            seen = []
-            for one, origins, taught in lessons:
-                effects = xp.zeros((len(origins), missed.shape[1]))
-                for column, own in zip(categories, held_out, strict=True):
-                    effects += xp.where(one.gaps[:, column, None], 0.0, own[origins])
-                seen.append(
-                    xp.where(
-                        xp.concatenate([taught, taught], axis=1), effects, stage.effects_in(one)
-                    )
-                )
-                rows = corrections.rows_to_learn_from(training, one, seed)
-                start = one.start[rows]
-                parts.append(
-                    corrections.examples(
-                        backend,
-                        xp.where(taught[rows], numbers[origins[rows]] - start, np.nan),
-                        stage.terms(start, effects[rows]),
-                        one.lacks_partner(partners)[rows],
-                        origins[rows],
-                    )
-                )
+            # Each category explains what the earlier ones have left.
+            numbers, tables, held_out = state.numbers, [], {}
+            targets = xp.concatenate([numbers - state.centres, numbers - state.start], axis=1)
+            for column in categories:
+                table, held_out[column] = _fit_category(state, column, targets, sets[0].sample)
+                tables.append(table)
+                targets = targets - held_out[column]
+            partners, not_yet = backend.to_device(training.links.partners), xp.zeros(0)
+            stage = LevelMeans(tuple(categories), tuple(tables), state.centres, not_yet, partners)
+
+            effects = [_honest_effects(stage, one, held_out) for one in sets]
+            pairs = list(zip(sets, effects, strict=True))
+            parts = [_examples(stage, one, own, numbers) for one, own in pairs]
             stage = replace(stage, weights=backend.to_device(corrections.fit_weights(parts, 2)[0]))
-            for (one, _, _), effects in zip(lessons, seen, strict=True):
-                stage.offer(one, effects)
+            for one, own in pairs:
+                stage.offer(one.state, own)
         return [stage]
+
+
+def _honest_effects(stage: LevelMeans, rows: TrainingSet, held_out: dict[int, Array]) -> Array:
+    """Return the (m, 2p) effects of `rows`. Those of an example come from the other folds."""
+    state, xp = rows.state, rows.state.backend.xp
+    without_fold = sum(
+        xp.where(state.gaps[:, column, None], 0.0, effects[rows.origins])
+        for column, effects in held_out.items()
+    )
+    is_example = xp.concatenate([rows.is_example, rows.is_example], axis=1)
+    return xp.where(is_example, without_fold, stage.effects_in(state))
+
+
+def _examples(stage: LevelMeans, rows: TrainingSet, effects: Array, numbers: Array) -> Examples:
+    state, some = rows.state, rows.sample
+    terms = stage.terms(state.start[some], effects[some])
+    kinds, folds = state.lacks_partner(stage.partners)[some], rows.origins[some]
+    return corrections.examples(state.backend, rows.residuals(numbers), terms, kinds, folds)

@@ -1,4 +1,8 @@
-"""Fill a category from the one that best tells it: a town from its postcode."""
+"""Fill a category from a large one that determines it, as a postcode determines a town.
+
+Each level of a large category is paired with the commonest level of every other category in its
+rows. Where several large categories have an answer, the one whose rows agree most often wins.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +15,12 @@ from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.stages.levels import large_categories, level_codes
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
 from gpuimpute.imputation.training import Training
-from gpuimpute.models.keyed import modes
+from gpuimpute.models.keyed import modes, shrunken_means
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
 LOOKUP = Source("lookup", usual_weight=0.0)
+_PRIOR_ROWS = 2.0  # A level with fewer rows than this is mostly judged by how the others agree.
 
 
 @stored("lookup")
@@ -60,28 +65,28 @@ class Lookup(Stage):
 
 class LookupLearner(Learner):
     def fit(self, training: Training, choices: None) -> list[Stage]:
-        state = training.state
-        backend, xp, layout = state.backend, state.backend.xp, state.layout
-        categories, targets = large_categories(layout), np.flatnonzero(layout.n_levels)
-        if not categories or len(targets) < 2:
+        categories = large_categories(training.layout)
+        if not categories or np.count_nonzero(training.layout.n_levels) < 2:
             return []
-        tables = []
-        with backend.stage("levels"):
-            for column in categories:
-                informed = backend.to_device(layout.informed_by(column)[targets])
-                codes = xp.where(informed, state.values[:, backend.to_device(targets)], np.nan)
-                keys, size = level_codes(state, column), int(layout.n_levels[column]) + 1
-                levels, hits = modes(backend, keys, size, codes)
-                counts = modes(backend, keys, size, codes * 0)[1]
-                # A level's first row always agrees with itself, so only the later ones tell how
-                # often rows agree. A rare level leans on that.
-                agree = xp.maximum(hits - 1, 0)
-                others = xp.maximum(counts - 1, 0)
-                usual = (agree.sum(axis=0) + 0.5) / (others.sum(axis=0) + 1)
-                chances = xp.where(counts > 0, (agree + 2 * usual) / (others + 2), 0.0)
-                tables.append(
-                    [xp.where(counts > 0, t, 0.0).astype(np.float32) for t in (levels, chances)]
-                )
+        with training.backend.stage("levels"):
+            tables = [_fit_lookup(training.state, column) for column in categories]
         stage = Lookup(tuple(categories), *zip(*tables, strict=True))
-        stage.run(state)
+        stage.run(training.state)
         return [stage]
+
+
+def _fit_lookup(state: FillState, column: int) -> tuple[Array, Array]:
+    """Return the `levels` and `chances` of one large category."""
+    backend, xp, layout = state.backend, state.backend.xp, state.layout
+    targets = np.flatnonzero(layout.n_levels)
+    is_informed = backend.to_device(layout.informed_by(column)[targets])
+    codes = xp.where(is_informed, state.values[:, backend.to_device(targets)], np.nan)
+    keys, n_keys = level_codes(state, column), int(layout.n_levels[column]) + 1
+    commonest, n_commonest = modes(backend, keys, n_keys, codes)
+    n_rows = modes(backend, keys, n_keys, codes * 0)[1]  # All codes are alike, so all are counted.
+    # A level's first row always agrees with itself, so only the later ones tell how often rows do.
+    n_agreeing, n_later = xp.maximum(n_commonest - 1, 0), xp.maximum(n_rows - 1, 0)
+    usual = (n_agreeing.sum(axis=0) + 0.5) / (n_later.sum(axis=0) + 1)
+    chances = shrunken_means(n_agreeing, n_later, _PRIOR_ROWS, usual)
+    levels, chances = (xp.where(n_rows > 0, table, 0.0) for table in (commonest, chances))
+    return levels.astype(np.float32), chances.astype(np.float32)

@@ -13,7 +13,7 @@ import numpy as np
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.layout import Layout
 from gpuimpute.imputation.scoring.trial import Trial
-from gpuimpute.imputation.series.grid import groups_move_together, moment_means
+from gpuimpute.imputation.series.grid import has_shared_movements
 from gpuimpute.imputation.series.smoother import WIDEST_BLOCK, Smoother, fit_smoothers
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.stages.neighbours import IN_TIME
@@ -85,8 +85,11 @@ class SmoothingLearner(Learner):
     def tune(self, trial: Trial) -> bool:
         """Return whether the rows suit a smoother of this kind."""
         training, whole = trial.training, trial.training.whole
-        assert whole is not None
-        if self.across_groups and not (whole.has_all_groups and has_shared_movements(whole)):
+        assert whole is not None and whole.state.order is not None
+        if self.across_groups and not (
+            whole.has_all_groups
+            and has_shared_movements(whole.state.order, whole.state.values, whole.numbers_to_fill)
+        ):
             return False
         stage = self._fit(training, whole)
         if stage.smoothers:
@@ -125,16 +128,3 @@ class SmoothingLearner(Learner):
 
 
 SMOOTHERS = (SmoothingLearner(across_groups=False), SmoothingLearner(across_groups=True))
-
-
-def has_shared_movements(training: Training) -> bool:
-    """Whether the groups rise and fall together in some number that is to be filled."""
-    state, order = training.state, training.state.order
-    if order is None or not (order.timed and order.look_ahead):
-        return False
-    numbers = training.wanted & (training.layout.n_levels == 0)
-    # A complete column is often the calendar, which all groups share without being related.
-    if (numbers & state.has_gaps).any():
-        numbers = numbers & state.has_gaps
-    values = state.values[:, state.backend.to_device(np.flatnonzero(numbers))]
-    return bool(numbers.any()) and groups_move_together(order, moment_means(order, values))
