@@ -45,6 +45,7 @@ if TYPE_CHECKING:  # what editors and type checkers see
     from gpuimpute.report.tables import plot_distributions as plot_distributions
     from gpuimpute.report.tables import plot_gaps as plot_gaps
     from gpuimpute.report.tables import plot_proximity_map as plot_proximity_map
+    from gpuimpute.uncertainty.estimator import MultipleImputer as MultipleImputer
     from gpuimpute.uncertainty.explanation import explain_fills as explain_fills
     from gpuimpute.uncertainty.multiple import Draws as Draws
     from gpuimpute.uncertainty.multiple import multiple_impute as multiple_impute
@@ -90,6 +91,7 @@ _HOMES = {
     "draws_report": "report.draws",
     "impute_report": "report.page",
     "evaluate_report": "report.page",
+    "MultipleImputer": "uncertainty.estimator",
     "Draws": "uncertainty.multiple",
     "multiple_impute": "uncertainty.multiple",
     "explain_fills": "uncertainty.explanation",

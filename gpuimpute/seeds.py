@@ -7,6 +7,7 @@ from gpuimpute.errors import InputError
 # The first number of each random stream that is spawned from an imputer's seed.
 HIDING, LINEAR, COLUMN_FORESTS, PROXIMITY = range(4)
 MASKED_COPIES, FENCES, BOOSTING, LEVELS, NEIGHBOURS, SMOOTHING = range(32, 38)
+DRAWS, EXPLANATIONS = range(100, 102)
 
 SeedLike = int | np.random.Generator | np.random.RandomState | None
 

@@ -53,6 +53,8 @@ def class_of(name: str) -> type:
     if name not in _CLASSES:  # The engines bring every stage, and spare a worker scikit-learn.
         import_module("gpuimpute.imputation.engines")
     if name not in _CLASSES:
+        import_module("gpuimpute.uncertainty.engine")
+    if name not in _CLASSES:
         package = import_module("gpuimpute")
         for public in package.__all__:
             getattr(package, public)

@@ -22,6 +22,7 @@ from gpuimpute.backend.types import (
     Mixture,
     Pruning,
     Scales,
+    Terms,
 )
 
 _stage_seconds: ContextVar[dict[str, float] | None] = ContextVar("stage_seconds", default=None)
@@ -221,6 +222,29 @@ class Backend(ABC):
 
         `scores` is (n, d) float64 with NaN for gaps, and so is the result, without NaN. An observed
         cell plays no part in its own expectation. `cpu/mixture.py` defines the arithmetic.
+        """
+
+    @abstractmethod
+    def uniforms(self, keys: Array, positions: Array) -> Array:
+        """Return (m, g) float64 random numbers in (0, 1), which are hashes of their arguments.
+
+        `keys` is (m,) uint32 and `positions` is (g,) int64.
+        """
+
+    @abstractmethod
+    def evaluate_terms(self, terms: Terms, tables: Array, rows: Array) -> Array:
+        """Return the (m, g, q) float64 `terms` of some rows in each of m tables.
+
+        `tables` is (n, m, p) float64. `rows` is (m, g) int64, or (1, g) if the tables share them.
+        """
+
+    @abstractmethod
+    def pick_members(self, forest: Forest, bins: Array, chances: Array) -> Array:
+        """For each of m forests and g rows, return a random member of its leaf in a random tree.
+
+        `bins` is (g, p) uint8, and `chances` is (m, g) float64 in (0, 1). Times the number of
+        trees, a chance's whole part is the tree, and its fraction the place among the leaf's
+        entries, of which there must be some. The result is (m, g) int64.
         """
 
     @abstractmethod

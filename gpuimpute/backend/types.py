@@ -267,6 +267,33 @@ class Mixture:
         return int((self.log_weights > NO_COMPONENT).sum())
 
 
+# A regression's terms are whole numbers, so that sums of their products are exact in any order.
+# They count 1024ths of a standard deviation, up to 8 deviations.
+TERM_UNIT, TERM_LIMIT = 2**10, 2**13
+
+
+@stored("terms")
+@dataclass(frozen=True)
+class Terms:
+    """The terms of a regression: s simple ones, and then r products of those.
+
+    A simple term is ``(x - centre) * factor``, where x is a column's value, or the indicator of one
+    of its levels. It is 0 for a gap. A product multiplies up to three simple terms, each in units
+    of TERM_UNIT, so the product of none is the constant TERM_UNIT. Every term is held within
+    TERM_LIMIT and rounded to a whole number.
+    """
+
+    columns: Array  # (s,) int32
+    levels: Array  # (s,) int32: -1 for the column's value
+    centres: Array  # (s,) float64
+    factors: Array  # (s,) float64
+    products: Array  # (r, 3) int32: numbers of simple terms, padded with -1
+
+    @property
+    def count(self) -> int:
+        return len(self.columns) + len(self.products)
+
+
 def entropy_table(max_weight: int) -> np.ndarray:
     """Return w * ln(w) in fixed point for w = 0..max_weight, as (max_weight + 1,) int64.
 

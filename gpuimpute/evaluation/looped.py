@@ -10,7 +10,7 @@ import sklearn
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.model_selection import check_cv
-from sklearn.pipeline import Pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 
 from gpuimpute.errors import InputError
 from gpuimpute.evaluation.plans import ResamplingPlan
@@ -56,8 +56,37 @@ class LoopedFits:
         for part in parts(model):
             if hasattr(part, "get_params") and getattr(part, "random_state", 0) is None:
                 part.random_state = int(seeds[0])
-        self._fit(model, _Training(take_rows(self.X, train), train))
-        return HeldOut(np.zeros_like(test), test, *self._apply(model, take_rows(self.X, test)))
+        training, held_out = _Training(take_rows(self.X, train), train), take_rows(self.X, test)
+        if any(map(_draws_tables, parts(model))):
+            return HeldOut(np.zeros_like(test), test, *self._over_draws(model, training, held_out))
+        self._fit(model, training)
+        return HeldOut(np.zeros_like(test), test, *self._apply(model, held_out))
+
+    def _over_draws(
+        self, model: Any, training: _Training, held_out: Any
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Fit the rest of a pipeline to each table that its first step draws, and average them."""
+        imputer, *later = _steps(model)
+        rest = make_pipeline(*later) if later else None
+        if rest is None or not _draws_tables(imputer) or any(map(_draws_tables, parts(rest))):
+            raise InputError("a MultipleImputer must come first in a Pipeline, before a model")
+        fitted_tables = imputer.fit_transform(training.X, row_ids=training.rows)
+        # The held-out rows are numbered on from the others, so as not to share random numbers.
+        new_tables = imputer.transform(held_out, first_row=len(training.rows))
+        answers = []
+        for fitted, new in zip(fitted_tables, new_tables, strict=True):
+            own = clone(rest, safe=False)
+            self._fit(own, _Training(fitted, training.rows))
+            answers.append(self._apply(own, new))
+
+        predictions = np.array([predicted for predicted, _ in answers])
+        if self.labels.classes is None:
+            return predictions.mean(axis=0), None
+        if answers[0][1] is None:  # With no probabilities to average, the models vote.
+            votes = predictions[:, :, None] == np.arange(self.labels.n_classes)
+            return votes.sum(axis=0).argmax(axis=1), None
+        confidence = np.array([confidence for _, confidence in answers]).mean(axis=0)
+        return confidence.argmax(axis=1), confidence
 
     def _fit(self, model: Any, training: _Training) -> None:
         *transformers, final = _steps(model)
@@ -174,6 +203,10 @@ def _steps(model: Any) -> list[Any]:
 
 def _is_imputer(step: Any) -> bool:
     return hasattr(step, "fit_fill")
+
+
+def _draws_tables(step: Any) -> bool:
+    return hasattr(step, "fit_draw")
 
 
 def _needs_host(step: Any) -> bool:

@@ -6,7 +6,7 @@ and the command use an engine directly, and `transformer.py` makes a transformer
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -19,6 +19,8 @@ from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.base_engine import BaseEngine
 from gpuimpute.imputation.effort import effort_named
+from gpuimpute.imputation.explaining.calibration import Calibration
+from gpuimpute.imputation.explaining.explanation import Explanation, FittedFacts
 from gpuimpute.imputation.filling import Filled, run_stages, write_fills
 from gpuimpute.imputation.memory import check_fill, check_fit
 from gpuimpute.imputation.methods import (
@@ -47,6 +49,7 @@ from gpuimpute.rules.rows import EncodedRows
 from gpuimpute.rules.written import RulesLike
 from gpuimpute.seeds import SeedLike, resolve_seed
 from gpuimpute.settings import mention
+from gpuimpute.storage import checks
 from gpuimpute.table import (
     MAX_COLUMNS,
     MAX_FIT_ROWS,
@@ -58,13 +61,14 @@ from gpuimpute.table import (
     restore,
 )
 from gpuimpute.table.limits import check_limit
+from gpuimpute.table.records import is_records
 from gpuimpute.tags import Fields
 
 __all__ = ["Engine", "Filled"]
 
 # More rows than this cost time in proportion, and lower the error very little.
 DEFAULT_FIT_ROWS = 200_000
-STORED_VERSION = 2  # of an engine's attributes, which `Engine.upgrade` brings up to date
+STORED_VERSION = 3  # of an engine's attributes, which `Engine.upgrade` brings up to date
 
 _ON_DEVICE: WeakKeyDictionary[Engine, tuple[object, str, list[Stage]]] = WeakKeyDictionary()
 
@@ -112,6 +116,9 @@ class Engine(BaseEngine, SharedParameters):
         *("indicated_", "stages_", "forest_", "errors_", "history_", "unlike_"),
     )
     _states_errors = True  # if nobody can read `errors_`, the rough fix needs no trial
+    _explains = False  # `calibration_` is needed, even if no model is kept
+    # It holds fitted rows, so only the methods whose stages hold them too write it to a file.
+    calibration_: Calibration | None = None
 
     def learners(self, training: Training) -> list[Learner]:
         """The method: the steps that are to fill the training rows, in order."""
@@ -152,19 +159,52 @@ class Engine(BaseEngine, SharedParameters):
         table = self._new_rows(X)
         return self._write(self._fill(table, None, self._backend()))
 
+    def explain(self, X: TableLike) -> Explanation:
+        """Fill `X` from the fitted state alone, and answer questions about each fill.
+
+        The result is that of `gpuimpute.explain_fills`, with the same `table` as `transform` gives.
+        """
+        self._require_fitted()
+        table = self._new_rows(X)
+        if self.calibration_ is None and self.description_.filled_columns:
+            raise InputError(
+                f"this {self.public_name} holds no fitted rows to explain its fills with. Only the "
+                "files of an AutoImputer or a ProximityImputer do, from version 0.3. Fit it again"
+            )
+        filled = self.fill(table)
+        filled.warn()
+        return self._explanation(table, filled)
+
+    def fit_explain(self, X: TableLike) -> Explanation:
+        """`fit_fill` with no model kept, and explain the fills."""
+        table, self._explains = as_table(X), True
+        filled = self.fit_fill(table, keep_model=False)
+        return self._explanation(table, filled)
+
+    def _explanation(self, table: Table, filled: Filled) -> Explanation:
+        description = self.description_
+        calibration = self.calibration_ or Calibration.empty(description.layout)
+        facts = FittedFacts(description, calibration, self.seed_, self._backend())
+        result = (self._new_rows if is_records(filled.table) else as_table)(filled.table)
+        return Explanation(facts, table, filled.table, result.select(range(table.n_columns)))
+
     @staticmethod
     def upgrade(version: int, stored: Fields) -> Fields:
-        """Version 1 kept the parts of `description_` apart."""
+        """Version 1 kept the parts of `description_` apart, and 2 had no `calibration_`."""
         stored = dict(stored)
         if "layout_" in stored:
             parts = [stored.pop(name) for name in ("schema_", "label_schema_", "layout_")]
             stored["description_"] = Description(*parts, tuple(stored.pop("filled_columns_")))  # type: ignore[call-arg,arg-type]
         if "errors_" in stored:
+            stored.setdefault("calibration_", None)
             stored.setdefault("unlike_", stored["errors_"]["error"].rename("unlike") * np.nan)
         return stored
 
     def after_loading(self) -> None:
         check_stages(self)
+        if self.calibration_ is not None:
+            checks.check_type(self.calibration_, Calibration)
+            self.calibration_.check(self.description_)
         self.errors_.index = self.unlike_.index = self.description_.filled_names
         self.history_.index.name = "pass"
 
@@ -219,6 +259,8 @@ class Engine(BaseEngine, SharedParameters):
             self._learn(
                 table, table.take(sample.rows), some_labels, backend, keep_model, sample.extra
             )
+            if (kept := self.calibration_) is not None:
+                self.calibration_ = replace(kept, origins=sample.rows[kept.origins])
             if will_fill or fills_labels:
                 done = self._fill(table, labels, backend)
         if labels is not None and (schema := self.description_.label_schema) is not None:
@@ -275,6 +317,8 @@ class Engine(BaseEngine, SharedParameters):
                 self.stages_ = move(fitted.stages, backend.to_host)
         if training.for_new_rows:
             _ON_DEVICE[self] = getattr(self, "stages_", None), backend.place, fitted.stages
+        if (keep_model or self._explains) and fitted.trial is not None:
+            self.calibration_ = Calibration.of(fitted.trial, fitted.held_out, fitted.stages)
         self.n_iter_ = fitted.n_iter
         self.errors_, self.unlike_ = error_tables(description, fitted, gap_counts)
         if self.time is None and len(fitted.stages) > 1 + (rows.censored is not None):

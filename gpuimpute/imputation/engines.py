@@ -112,6 +112,7 @@ class AutoEngine(ColumnwiseEngine):
     """The column-wise models and a proximity fill, blended."""
 
     method = "auto"
+    stored_attributes = (*Engine.stored_attributes, "calibration_")
 
     _: KW_ONLY
     forest: str = "auto"
@@ -135,6 +136,7 @@ class ProximityEngine(Engine):
     """The rows that share most leaves with a row fill its gaps."""
 
     method = "proximity"
+    stored_attributes = (*Engine.stored_attributes, "calibration_")
 
     n_estimators: int = 100
     _: KW_ONLY

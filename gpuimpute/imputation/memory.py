@@ -11,6 +11,7 @@ FIT_BYTES_A_CELL_WITH_FORESTS = 110
 FIT_BYTES_A_ROW_AND_TREE = 14
 FILL_BYTES_A_CELL = 17  # the matrix, the fallback flags and the filled copy
 NEIGHBOUR_BYTES_A_CELL = 70
+DRAW_BYTES_A_CELL = 12  # of each table: its values, its bins, and some of its finished copy
 
 
 def _check(backend: Backend, job: str, n_rows: int, needed: int, way_out: str) -> None:
@@ -40,3 +41,14 @@ def check_fill(backend: Backend, n_rows: int, n_columns: int, has_keys: bool) ->
         way_out = "fit once, and transform pieces of about {rows:,} rows that hold whole groups"
     needed = n_rows * n_columns * (FILL_BYTES_A_CELL + has_keys * NEIGHBOUR_BYTES_A_CELL)
     _check(backend, f"Filling {n_rows:,} x {n_columns:,} cells", n_rows, needed, way_out)
+
+
+def check_draws(backend: Backend, n_rows: int, n_columns: int, m: int) -> None:
+    way_out = (
+        "lower m, or fit on at most {rows:,} rows (max_fit_rows) and transform pieces of that "
+        "size, as `gpuimpute impute --draws` does"
+    )
+    needed = n_rows * n_columns * m * DRAW_BYTES_A_CELL
+    _check(
+        backend, f"Drawing {m} tables of {n_rows:,} x {n_columns:,} cells", n_rows, needed, way_out
+    )

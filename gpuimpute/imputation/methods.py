@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from gpuimpute.imputation.roles import Description
-from gpuimpute.imputation.scoring.trial import NO_CELLS, HeldOut, start_trial
+from gpuimpute.imputation.scoring.trial import NO_CELLS, HeldOut, Trial, start_trial
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.training import Training
 from gpuimpute.progress import logger
@@ -38,6 +38,7 @@ class FittedMethod:
     unlike: np.ndarray  # the share of the gaps for which `errors` does not hold
     history: list[float] = field(default_factory=list)  # the relative loss after each pass
     held_out: HeldOut = NO_CELLS
+    trial: Trial | None = None
 
 
 NOTHING = FittedMethod([], [], 0, np.empty(0), np.empty(0), np.empty(0))
@@ -77,6 +78,7 @@ def fit_method(learners: list[Learner], training: Training) -> FittedMethod:
         trial.unlike,
         trial.history(),
         held_out,
+        trial,
     )
 
 

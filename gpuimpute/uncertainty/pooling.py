@@ -168,7 +168,7 @@ class Pooled:
 @checking_options
 def pool(
     estimates: ArrayLike | Iterable[Any],
-    variances: ArrayLike | None = None,
+    variances: Any = None,
     df_complete: float | None = None,
     *,
     confidence: float = 0.95,

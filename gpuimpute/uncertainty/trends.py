@@ -1,225 +1,200 @@
-"""Regressions for trees to split on. Without them, draws flatten slopes.
+"""The regression behind a column's draws: its trend, the spread about it, and group effects.
 
-Every sum on the device is of whole numbers below 2**53, so its order cannot change it.
+Trees alone would flatten slopes, because a leaf holds donors from a range of values. So each table
+regresses the column on the others. Trees may split on this trend, and a donor passes on its
+residual from it, scaled by the spread that is expected in the gap's row.
+
+Every sum on the device is of whole numbers below 2**53, so its order cannot change it. Only the
+small matrices of those sums go to the host, which solves the equations.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
+from scipy.special import chdtri, ndtri
 
 from gpuimpute.backend import Backend
-from gpuimpute.backend.types import Array
-from gpuimpute.imputation.state import Layout
-from gpuimpute.uncertainty.panel import Panel
-from gpuimpute.uncertainty.steps import Step
+from gpuimpute.backend.types import TERM_LIMIT, TERM_UNIT, Array
+from gpuimpute.models.keyed import shrunken_means
+from gpuimpute.models.ridge import solve_ridge
+from gpuimpute.storage import checks
+from gpuimpute.tags import stored
+from gpuimpute.uncertainty.completions import Purpose
+from gpuimpute.uncertainty.design import Design, sum_stretches
 
-N_TRENDS = 4  # a category has a trend for each of this many of its commonest levels
-
-_LEVELS = 12  # and enters other columns' trends with this many
-_MAX_TERMS = 48
-_ROWS_A_TERM = 8
-_N_MULTIPLIED = 3  # the strongest terms also enter as squares and products
-_N_AVERAGED = 8  # and as their means over the group, and over the neighbours in time
-_UNIT, _REACH = 2**10, 2**13  # terms count 1024ths of a standard deviation, up to 8 deviations
-_SLOPE_UNIT = 2**20
-_RIDGE = 0.1  # in rows; only there to keep collinear terms solvable
-_SAMPLE_ROWS = 2**13
-_LEAST_SPREAD = 0.3  # of the usual one
-_CHANCE = 2.0  # times the rows' noise that each term explains by chance, in a bootstrap sample
+_SLOPE_UNIT = 2**20  # Slopes are whole multiples of one over this, so that trends are exact.
+_STEEPEST = 2**12  # Steeper slopes could take a sum past 2**53.
+_RIDGE_ROWS = 0.1  # The penalty is only there to keep collinear terms solvable.
+_LEAST_SPREAD = 0.3  # of the usual one. A residual is divided by it, so it must not come near 0.
+# In a half sample, a useless term explains about this many rows' noise. The spread follows the
+# terms only as far as they explain more.
+_CHANCE_ROWS = 2.0
+# Normal numbers are looked up, as the devices round the functions that give them differently.
+_NORMALS = ndtri((np.arange(2**12) + 0.5) / 2**12)
 
 
-class Terms:
-    """How columns become terms: a standardised number, or an indicator for each common level.
+class LeastSquares(NamedTuple):
+    """The fits of m tables. The arrays are on the host, and in the units of the terms."""
 
-    Parameters
-    ----------
-    values : host (n, p) float64 with NaN for gaps
-    layout : says which columns may inform which.
+    slopes: np.ndarray  # (m, q, k) for all the design's columns, without the intercept
+    means: np.ndarray  # (m, 1, q): of the design's columns
+    targets: np.ndarray  # (k,): the targets' columns
+    constant: int  # the constant's column
+    explained: np.ndarray  # (m, 1, k): the share of each target's variance
+
+    def coefficients(self, shrinkage: np.ndarray | float = 1.0) -> np.ndarray:
+        """Return (m, q, k) whole slopes with the intercept, after scaling them by `shrinkage`."""
+        slopes = self.slopes * shrinkage
+        intercepts = self.means[:, :, self.targets] - self.means @ slopes
+        slopes[:, self.constant] = intercepts[:, 0] / TERM_UNIT
+        return np.rint(slopes.clip(-_STEEPEST, _STEEPEST) * _SLOPE_UNIT)
+
+
+def least_squares(
+    backend: Backend, pieces: Iterable[Array], predictors: np.ndarray, n_targets: int, constant: int
+) -> LeastSquares:
+    """Regress the first `n_targets` columns of an (m, n, q) design that comes in `pieces`."""
+    xp, targets = backend.xp, np.arange(n_targets)
+    products = np.sum(
+        [backend.to_host(xp.matmul(piece.transpose(0, 2, 1), piece)) for piece in pieces], axis=0
+    )
+    sums = products[:, constant : constant + 1] / TERM_UNIT
+    means = sums / (sums[0, 0, constant] / TERM_UNIT)
+    scatter = products - sums.transpose(0, 2, 1) * means
+
+    xtx, xty = scatter[:, predictors[:, None], predictors], scatter[:, predictors, :n_targets]
+    slopes = np.zeros((*scatter.shape[:2], n_targets))
+    slopes[:, predictors] = solve_ridge(xtx, xty, _RIDGE_ROWS * TERM_UNIT**2)
+    explained = (slopes[:, predictors] * xty).sum(axis=1, keepdims=True)
+    total = scatter[:, None, targets, targets]
+    return LeastSquares(slopes, means, targets, constant, explained / np.maximum(total, 1))
+
+
+def predict(backend: Backend, design: Array, coefficients: Array) -> Array:
+    """Return the whole (m, g, k) estimates of an (m, g, q) `design`."""
+    return backend.xp.rint(backend.xp.matmul(design, coefficients) / _SLOPE_UNIT)
+
+
+@stored("spread")
+@dataclass(frozen=True)
+class Spread:
+    """The expected size of a number's residual, as a linear function of its trend and a few terms.
+
+    The size differs from row to row beside an interaction, and in a skewed column.
     """
 
-    def __init__(self, values: np.ndarray, layout: Layout) -> None:
-        self.n_levels = n_levels = layout.n_levels
-        widths = np.where(n_levels > 2, np.minimum(n_levels, _LEVELS), 1)
-        self.starts = np.concatenate([[0], np.cumsum(widths)])
-        self.owner = np.repeat(np.arange(len(widths)), widths)
-        self.centres, self.spreads = np.zeros((2, len(self.owner)))
-        for j, column in enumerate(values.T):
-            if len(known := self._raw(np, j, column[~np.isnan(column)])):
-                self.centres[self.of(j)], self.spreads[self.of(j)] = known.mean(0), known.std(0)
-        self.spreads[self.spreads == 0] = 1
-        sample = values[:: -(-len(values) // _SAMPLE_ROWS)]
-        parts = [self.score(np, j, column) for j, column in enumerate(sample.T)]
-        self._sample = np.concatenate(parts or [sample], axis=1).astype(np.float64)
-        self._usable, self._allowed = layout.predictors[self.owner], layout.allowed
-        self._rankings: dict[int, np.ndarray] = {}
+    coefficients: Array  # (m, r + 1, 1): for the r terms, and then the trend
+    least: Array  # (m, 1)
 
-    def of(self, column: int) -> slice:
-        return slice(self.starts[column], self.starts[column + 1])
+    @classmethod
+    def fit(cls, backend: Backend, terms: Array, trends: Array) -> Spread:
+        """`terms` is (m, s, r): the target, some predictors and the constant."""
+        xp, (_, n_rows, n_terms) = backend.xp, terms.shape
+        design = cls._design(backend, terms, trends)
+        design[:, :, 0] = xp.minimum(xp.abs(terms[:, :, 0] - trends[:, :, 0]), TERM_LIMIT)
+        predictors = np.array([*range(1, n_terms - 1), n_terms])
+        found = least_squares(backend, [design], predictors, 1, constant=n_terms - 1)
+        by_chance = _CHANCE_ROWS * len(predictors) / n_rows
+        trust = np.clip(1 - by_chance / np.maximum(found.explained, 1e-12), 0, 1)
+        least = _LEAST_SPREAD * found.means[:, :, 0] + 1
+        return cls(backend.to_device(found.coefficients(trust)), backend.to_device(least))
 
-    def score(self, xp: Array, column: int, values: Array) -> Array:
-        """Return the int16 terms of `values` along a new last axis. Those of a gap are 0."""
-        centres, spreads = (xp.asarray(a[self.of(column)]) for a in (self.centres, self.spreads))
-        scores = xp.clip(
-            (self._raw(xp, column, values) - centres) / spreads * _UNIT, -_REACH, _REACH
-        )
-        return xp.where(xp.isnan(values)[..., None], 0.0, xp.rint(scores)).astype(np.int16)
+    def at(self, backend: Backend, terms: Array, trends: Array) -> Array:
+        """Return the (m, g) spreads. The target among the `terms` plays no part."""
+        design = self._design(backend, terms, trends)
+        spreads = backend.xp.matmul(design, self.coefficients)[:, :, 0] / _SLOPE_UNIT
+        return backend.xp.maximum(spreads, self.least)
 
-    def ranked(self, step: Step) -> np.ndarray:
-        """Return the terms that may inform a step, the most correlated first."""
-        if (column := step.column) not in self._rankings:
-            allowed = True if self._allowed is None else self._allowed[column, self.owner]
-            others = np.flatnonzero(self._usable & (self.owner != column) & allowed)
-            strength = np.abs(self._sample[:, self.of(column)].T @ self._sample).max(axis=0)
-            self._rankings[column] = others[np.argsort(-strength[others], kind="stable")]
-        ranking = self._rankings[column]
-        return ranking[~np.isin(self.owner[ranking], step.unknown)] if step.unknown else ranking
+    @staticmethod
+    def _design(backend: Backend, terms: Array, trends: Array) -> Array:
+        held = backend.xp.clip(trends, -TERM_LIMIT, TERM_LIMIT)
+        return backend.xp.concatenate([terms, held], axis=2)
 
-    def related(self, step: Step) -> np.ndarray:
-        """Return the columns that may inform a step, the most correlated first."""
-        owners = self.owner[self.ranked(step)]
-        return owners[np.sort(np.unique(owners, return_index=True)[1])]
-
-    def _raw(self, xp: Array, column: int, values: Array) -> Array:
-        if not self.n_levels[column]:
-            return values[..., None]
-        return values[..., None] == xp.arange(int(self.starts[column + 1] - self.starts[column]))
+    def check(self, m: int, n_terms: int) -> None:
+        checks.check_finite(self.coefficients, (m, n_terms + 1, 1), "spread")
+        checks.check_finite(self.least, (m, 1), "spread")
 
 
-class Trends:
-    """The terms of m copies of a table, and regressions of a column on the others' terms."""
+class GroupResiduals(NamedTuple):
+    """The residuals of a column's observed cells, summed over each of G groups."""
 
-    def __init__(self, backend: Backend, terms: Terms, panel: Panel | None, tables: Array) -> None:
-        self.backend, self.terms, xp = backend, terms, backend.xp
-        self.panel = panel if panel is not None and panel.n_groups > 1 else None
-        parts = [terms.score(xp, j, tables[:, :, j]) for j in range(tables.shape[2])]
-        self.scores = xp.concatenate(parts, axis=2)  # (m, n, all terms) int16
+    sums: Array  # (m, G, k)
+    counts: Array  # (G, 1) int64
+    squares: Array  # (m, 1, k) int64: over all the groups
 
-    def write(self, column: int, rows: Array, values: Array) -> None:
-        """Note that (g,) `rows` now hold (m, g) `values`."""
-        own = self.scores[:, :, self.terms.of(column)]
-        own[:, rows] = self.terms.score(self.backend.xp, column, values)
+    @classmethod
+    def of(cls, design: Design, column: int, coefficients: Array) -> GroupResiduals:
+        backend, xp, groups = design.backend, design.xp, design.completions.groups
+        assert groups is not None
+        places = xp.flatnonzero(~design.completions.gaps[:, column][groups.rows])
+        pieces = [xp.zeros((len(coefficients), 0, design.plan.n_targets))]
+        for piece in design.in_pieces(groups.rows[places][None]):
+            targets = piece[:, :, : design.plan.n_targets]
+            pieces.append(targets - predict(backend, piece, coefficients))
+        residuals = xp.clip(xp.concatenate(pieces, axis=1), -4 * TERM_LIMIT, 4 * TERM_LIMIT)
+        starts = xp.searchsorted(places, groups.group_starts)
+        squares = (residuals * residuals).astype(np.int64).sum(axis=1, keepdims=True)
+        counts = (starts[1:] - starts[:-1])[:, None]
+        return cls(sum_stretches(backend, residuals, starts), counts, squares)
 
+
+@stored("random intercepts")
+@dataclass(frozen=True)
+class RandomIntercepts:
+    """The variances of a two-level model of the residuals. Each array is (m, 1, k).
+
+    With the variances s within groups and t between them, the intercept of a group whose c observed
+    cells have the mean residual r is normal, with mean c r / (c + s/t) and variance s / (c + s/t).
+    """
+
+    centre: Array
+    within: Array
+    prior_rows: Array  # s / t
+
+    @classmethod
     def fit(
-        self,
-        step: Step,
-        donors: np.ndarray,
-        weights: Array,
-        neighbours: tuple[np.ndarray, np.ndarray] | None,
-        rng: np.random.Generator,
-    ) -> tuple[Array, Array]:
-        """Return (m, n, k) trends, in encoded units for a number, and (m, n) spreads about them.
+        cls, design: Design, residuals: GroupResiduals, stream: tuple[int, ...]
+    ) -> RandomIntercepts | None:
+        """Draw each table's variances. Returns None if the rows cannot tell the two apart."""
+        backend, xp, (sums, counts, squares) = design.backend, design.xp, residuals
+        n_rows, n_groups = int(counts.sum()), int((counts > 0).sum())
+        if not 1 < n_groups < n_rows:
+            return None
 
-        They are fitted to host (n,) bool `donors`, with (m, n) `weights`.
-        """
-        xp = self.backend.xp
-        target = self.scores[:, :, self.terms.of(step.column)][:, :, :N_TRENDS].astype(np.float64)
-        n_donors = int(donors.sum())
-        design = self._design(step, target, neighbours, n_donors // _ROWS_A_TERM)
-        trends = self._regress(design, target, weights)[0]
-        if self.panel is not None and not step.whole_groups:
-            trends += self._group_effects(target - trends, donors, rng)
-        # How large the misses are may depend on the row too, as it does beside an interaction.
-        sizes = xp.minimum(xp.abs(target - trends)[:, :, :1], _REACH)
-        few = xp.concatenate(
-            [xp.clip(trends[:, :, :1], -_REACH, _REACH), design[:, :, :_N_MULTIPLIED]], axis=2
-        )
-        spreads, usual, trust = self._regress(few, sizes, weights)
-        spreads = xp.maximum(usual + trust * (spreads - usual), _LEAST_SPREAD * usual) + 1
-        unit = self.terms.spreads[self.terms.of(step.column)][0] / _UNIT
-        return trends * unit, spreads[:, :, 0]
+        def over_groups(terms: Array) -> np.ndarray:
+            return backend.to_host(xp.rint(terms).astype(np.int64).sum(axis=1, keepdims=True))
 
-    def _regress(self, design: Array, target: Array, weights: Array) -> tuple[Array, Array, Array]:
-        """Least squares for each table. Returns whole (m, n, k) estimates.
+        centre = over_groups(sums) / n_rows
+        of_means = over_groups(sums * sums / xp.maximum(counts, 1))
+        # This is the analysis of variance, with chi-squared draws for its degrees of freedom.
+        m, _, k = centre.shape
+        seeds = design.completions.seeds(Purpose.VARIANCE, *stream, count=2 * k)
+        chances = (seeds.reshape(m, 2, k) + 0.5) / 2**32
+        within = np.maximum(backend.to_host(squares) - of_means, 1)
+        within = within / chdtri(n_rows - n_groups, chances[:, :1])
+        between = (of_means - n_rows * centre**2) / chdtri(n_groups - 1, chances[:, 1:])
+        usual_size = (n_rows - int((counts * counts).sum()) / n_rows) / (n_groups - 1)
+        between = np.maximum((between - within) / usual_size, 1e-12 * within)
+        return cls(*map(backend.to_device, (centre, within, within / between)))
 
-        Two (m, 1, k) arrays follow: the target's mean, and the share of the estimates' departures
-        from it that is not noise.
-        """
-        backend, xp, q = self.backend, self.backend.xp, design.shape[2]
-        both = xp.concatenate([design, target, xp.ones_like(target[:, :, :1])], axis=2)
-        products = backend.to_host(xp.matmul((both * weights[:, :, None]).transpose(0, 2, 1), both))
-        count = products[:, -1:, -1:]
-        means = products[:, -1:] / count
-        scatter = products - products[:, :, -1:] * means
-        ridge = _RIDGE * _UNIT**2 * np.eye(q)
-        slopes = np.linalg.solve(scatter[:, :q, :q] + ridge, scatter[:, :q, q:-1])
-        explained = (slopes * scatter[:, :q, q:-1]).sum(axis=1, keepdims=True)
-        noise = np.diagonal(scatter, axis1=1, axis2=2)[:, None, q:-1] / count
-        trust = np.clip(1 - _CHANCE * q * noise / np.maximum(explained, 1e-300), 0, 1)
-        intercepts = np.rint(means[:, :, q:-1] - means[:, :, :q] @ slopes)
-        found = xp.rint(
-            xp.matmul(design, backend.to_device(np.rint(slopes * _SLOPE_UNIT))) / _SLOPE_UNIT
-        )
-        return found + backend.to_device(intercepts), *map(
-            backend.to_device, (means[:, :, q:-1], trust)
-        )
+    def draw(self, design: Design, residuals: GroupResiduals, stream: tuple[int, ...]) -> Array:
+        """Return whole (m, G, k) intercepts."""
+        xp, completions, counts = design.xp, design.completions, residuals.counts
+        assert completions.groups is not None
+        chances = [
+            completions.uniforms(completions.groups.hashes, Purpose.GROUP_EFFECT, target, *stream)
+            for target in range(design.plan.n_targets)
+        ]
+        places = (xp.stack(chances, axis=2) * len(_NORMALS)).astype(np.int64)
+        means = shrunken_means(residuals.sums - counts * self.centre, counts, self.prior_rows)
+        deviations = xp.sqrt(self.within / (counts + self.prior_rows))
+        return xp.rint(means + deviations * design.backend.to_device(_NORMALS)[places])
 
-    def _design(
-        self, step: Step, target: Array, neighbours: tuple[np.ndarray, np.ndarray] | None, most: int
-    ) -> Array:
-        """Return (m, n, q) whole numbers, with q at most `most`."""
-        backend, xp = self.backend, self.backend.xp
-        chosen = self.terms.ranked(step)[: min(_MAX_TERMS, most)]
-        plain = self.scores[:, :, backend.to_device(chosen)].astype(np.float64)
-        if step.whole_groups:
-            return self._group_means(plain)
-        parts = [plain]
-        if self.panel is not None:
-            n_averaged = min(_N_AVERAGED, self.panel.n_groups // _ROWS_A_TERM)
-            parts.append(self._group_means(plain[:, :, :n_averaged]))
-        if neighbours is not None:
-            rows, later = map(backend.to_device, neighbours)
-            series = xp.concatenate([target, plain[:, :, :_N_AVERAGED]], axis=2)
-            before, after = series[:, rows[:, 0]], series[:, rows[:, 1]]
-            between = before + xp.rint((after - before) * later[:, None])
-            parts = [between[:, :, : target.shape[2]], *parts, between[:, :, target.shape[2] :]]
-        left, right = map(backend.to_device, np.triu_indices(min(_N_MULTIPLIED, len(chosen))))
-        products = xp.rint(plain[:, :, left] * plain[:, :, right] / _UNIT)
-        parts.append(xp.clip(products, -_REACH, _REACH))
-        if len(chosen) > 1:
-            one, other = plain[:, :, :1], plain[:, :, 1:2]
-            cubes = [one * other * third / _UNIT**2 for third in (one, other)]
-            parts += [xp.clip(xp.rint(cube), -_REACH, _REACH) for cube in cubes]
-        return xp.concatenate(parts, axis=2)[:, :, :most]
-
-    def _group_sums(self, terms: Array) -> Array:
-        """Return (m, n_groups, q) float64 sums of (m, n, q) whole numbers."""
-        assert self.panel is not None
-        to_device, xp = self.backend.to_device, self.backend.xp
-        running = xp.cumsum(terms[:, to_device(self.panel.order)].astype(np.int64), axis=1)
-        ends = running[:, to_device(self.panel.starts[1:] - 1)].astype(np.float64)
-        return xp.concatenate([ends[:, :1], ends[:, 1:] - ends[:, :-1]], axis=1)
-
-    def _group_means(self, terms: Array) -> Array:
-        assert self.panel is not None
-        sizes = self.backend.to_device(np.diff(self.panel.starts)[:, None])
-        means = self.backend.xp.rint(self._group_sums(terms) / sizes)
-        return means[:, self.backend.to_device(self.panel.groups)]
-
-    def _group_effects(
-        self, residuals: Array, donors: np.ndarray, rng: np.random.Generator
-    ) -> Array:
-        """Draw each group's random intercept, given its donors' (m, n, k) `residuals`.
-
-        With variances s within groups and t between, the intercept of a group whose c donors have
-        the mean r is normal, with mean w r and variance (1 - w) t, where w = c t / (c t + s).
-        """
-        assert self.panel is not None
-        backend, groups = self.backend, self.panel.groups
-        residuals = backend.xp.clip(residuals, -4 * _REACH, 4 * _REACH)
-        residuals *= backend.to_device(donors)[:, None]
-        counts = np.bincount(groups[donors], minlength=self.panel.n_groups)[:, None]
-        n, n_seen = counts.sum(), np.count_nonzero(counts)
-        if not 1 < n_seen < n:
-            return backend.xp.zeros_like(residuals)
-        sums = backend.to_host(self._group_sums(residuals))
-        squares = backend.to_host((residuals.astype(np.int64) ** 2).sum(axis=1))[:, None]
-        means, centre = sums / np.maximum(counts, 1), sums.sum(axis=1, keepdims=True) / n
-        # The analysis of variance, with chi-squared draws in place of its degrees of freedom.
-        within = squares - (sums * means).sum(axis=1, keepdims=True)
-        within = np.maximum(within, 1) / rng.chisquare(n - n_seen, within.shape)
-        between = (counts * (means - centre) ** 2).sum(axis=1, keepdims=True)
-        between = between / rng.chisquare(n_seen - 1, between.shape) - within
-        between = np.maximum(between, 0) * (n_seen - 1) / (n - (counts**2).sum() / n)
-        share = counts * between / (counts * between + within)
-        effects = rng.normal(share * (means - centre), np.sqrt((1 - share) * between))
-        return backend.to_device(np.rint(effects))[:, backend.to_device(groups)]
+    def check(self, m: int, n_targets: int) -> None:
+        for array in (self.centre, self.within, self.prior_rows):
+            checks.check_finite(array, (m, 1, n_targets), "group variances")
+        checks.require((self.within > 0).all() and (self.prior_rows > 0).all(), "group variances")

@@ -21,7 +21,17 @@ def test_the_folders_have_the_same_files():
 
 def test_a_primitive_is_in_the_same_file_with_the_same_arguments():
     found = set()
-    for job in ("bayes", "boost", "floats", "grow", "mixture", "neighbours", "prune", "route"):
+    for job in (
+        "bayes",
+        "boost",
+        "draws",
+        "floats",
+        "grow",
+        "mixture",
+        "neighbours",
+        "prune",
+        "route",
+    ):
         cpu, cuda = (
             vars(importlib.import_module(f"gpuimpute.backend.{folder}.{job}"))
             for folder in ("cpu", "cuda")

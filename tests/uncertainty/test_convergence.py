@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import gpuimpute as gi
-from gpuimpute.uncertainty import multiple
+from gpuimpute.uncertainty import convergence
 from gpuimpute.uncertainty.convergence import rhat
 from tests.cli.conftest import command  # noqa: F401
 
@@ -49,9 +49,16 @@ def test_the_last_trace_describes_the_tables():
 
 
 def test_draws_that_do_not_settle_get_more_passes_and_then_a_warning(monkeypatch):
-    monkeypatch.setattr(multiple, "rhat", lambda traces: (np.full(traces.shape[2], 2.0), 1.5))
-    with pytest.warns(gi.GpuImputeWarning, match="'x', 'a', 'b' have not settled after 40 passes"):
-        draws = gi.multiple_impute(readings(0, 60), 2, n_estimators=2, random_state=0)
+    monkeypatch.setattr(convergence, "rhat", lambda traces: (np.full(traces.shape[2], 2.0), 1.5))
+    with pytest.warns(
+        gi.GpuImputeWarning, match="'x', 'a', 'b', 'y' have not settled after 40 passes"
+    ):
+        draws = gi.multiple_impute(
+            readings(0, 60).assign(a=0.0, b=0.0).mask(np.eye(60, 4) > 0),
+            2,
+            n_estimators=2,
+            random_state=0,
+        )
     assert not draws.convergence.settled.any()
 
 

@@ -7,7 +7,6 @@ from scipy.special import expit
 import gpuimpute as gi
 from gpuimpute.backend import get_backend
 from gpuimpute.models.forest import fixed_point, make_batch
-from gpuimpute.uncertainty.draws import _pick
 
 PENGUINS = pd.read_csv("examples/penguins.csv")
 
@@ -39,9 +38,9 @@ def test_devices_agree(cuda):
     assert all(a.equals(b) for a, b in zip(on_cpu, on_gpu, strict=True))
 
 
-def test_donors_are_drawn_by_proximity_weight():
+def test_a_donor_is_a_random_member_of_the_leaf_in_a_random_tree():
     backend, rng = get_backend("cpu"), np.random.default_rng(0)
-    bins, weights = rng.integers(0, 50, (40, 2), np.uint8), rng.integers(0, 3, 40)
+    bins, weights = rng.integers(0, 50, (40, 2), np.uint8), rng.integers(0, 2, 40)
     batch = make_batch(
         backend,
         n_levels=np.zeros(2),
@@ -59,7 +58,7 @@ def test_donors_are_drawn_by_proximity_weight():
     leaves = backend.apply(forest, bins)
     mates = (leaves == leaves[:, :1]) * weights
     expected = (mates / mates.sum(axis=1, keepdims=True)).mean(axis=0)
-    drawn = _pick(backend, forest, np.tile(bins[0], (1, 50_000, 1)), rng.random((1, 2, 50_000)))
+    drawn = backend.pick_members(forest, np.tile(bins[0], (50_000, 1)), rng.random((1, 50_000)))
     np.testing.assert_allclose(np.bincount(drawn[0], minlength=40) / 50_000, expected, atol=0.005)
     assert expected[drawn].min() > 0
 
@@ -72,7 +71,7 @@ def test_pooled_intervals_cover_a_slope_and_a_mean():
         y = x + rng.normal(size=300)
         table = np.column_stack([np.where(rng.random(300) < expit(y - 1), np.nan, x), y])
         estimates, variances = [], []
-        for draw in gi.multiple_impute(table, 8, n_estimators=4, random_state=seed):
+        for draw in gi.multiple_impute(table, 8, random_state=seed):
             line, covariance = np.polyfit(*draw.T, 1, cov=True)
             estimates.append([line[0], draw[:, 0].mean()])
             variances.append([covariance[0, 0], draw[:, 0].var(ddof=1) / 300])

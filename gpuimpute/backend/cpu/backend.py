@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cpu import bayes, boost, floats, grow, neighbours, prune, route
+from gpuimpute.backend.cpu import bayes, boost, draws, floats, grow, neighbours, prune, route
 from gpuimpute.backend.cpu import mixture as mixtures
 from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.memory import free_host_memory
@@ -23,6 +23,7 @@ from gpuimpute.backend.types import (
     Mixture,
     Pruning,
     Scales,
+    Terms,
 )
 
 _DEFAULT_BUDGET = 2**28  # larger workspaces are no faster on a CPU
@@ -131,6 +132,15 @@ class CpuBackend(Backend):
 
     def count_shared(self, leaves: Array) -> Array:
         return neighbours.count_shared(self.threads, leaves)
+
+    def uniforms(self, keys: Array, positions: Array) -> Array:
+        return draws.uniforms(self.threads, keys, positions)
+
+    def evaluate_terms(self, terms: Terms, tables: Array, rows: Array) -> Array:
+        return draws.evaluate_terms(self.threads, terms, tables, rows)
+
+    def pick_members(self, forest: Forest, bins: Array, chances: Array) -> Array:
+        return draws.pick_members(self.threads, forest, bins, chances)
 
     def prune(self, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:
         return prune.prune(self.threads, forest, n_classes, rule)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cuda import bayes, boost, floats, grow, neighbours, prune, route
+from gpuimpute.backend.cuda import bayes, boost, draws, floats, grow, neighbours, prune, route
 from gpuimpute.backend.cuda import mixture as mixtures
 from gpuimpute.backend.cuda.launcher import Kernels
 from gpuimpute.backend.types import (
@@ -27,6 +27,7 @@ from gpuimpute.backend.types import (
     Mixture,
     Pruning,
     Scales,
+    Terms,
 )
 from gpuimpute.errors import MemoryLimitError
 
@@ -217,6 +218,18 @@ class CudaBackend(Backend):
     @unbatched
     def count_shared(self, leaves: Array) -> Array:
         return neighbours.count_shared(self.kernels, leaves)
+
+    @unbatched
+    def uniforms(self, keys: Array, positions: Array) -> Array:
+        return draws.uniforms(self.kernels, keys, positions)
+
+    @unbatched
+    def evaluate_terms(self, terms: Terms, tables: Array, rows: Array) -> Array:
+        return draws.evaluate_terms(self.kernels, terms, tables, rows)
+
+    @unbatched
+    def pick_members(self, forest: Forest, bins: Array, chances: Array) -> Array:
+        return draws.pick_members(self.kernels, forest, bins, chances)
 
     @unbatched
     def prune(self, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:

@@ -55,6 +55,7 @@ class Trial:
     """A sample with hidden cells. The host arrays have one entry a cell, column after column."""
 
     training: Training
+    origins: np.ndarray  # for each row of the sample, which of the fitted rows it is
     rows: np.ndarray
     columns: np.ndarray
     truth: np.ndarray
@@ -144,7 +145,8 @@ def start_trial(whole: Training) -> Trial:
     state, backend, rng = whole.state, whole.backend, whole.random(HIDING)
     most = min(_TRIAL_ROWS, max(1000, _TRIAL_CELLS // whole.layout.n_columns))
     if state.order is None:
-        sample, order = whole.sample(most, rng), None
+        chosen, order = whole.some_rows(most, rng), None
+        sample = backend.to_host(state.values[backend.to_device(chosen)])
         hiding = choose_hidden(whole, sample, rng)
     else:
         chosen = np.flatnonzero(~whole.extra)
@@ -164,4 +166,5 @@ def start_trial(whole: Training) -> Trial:
         with_copies=whole.with_copies,
         whole=whole,
     )
-    return Trial(training, rows, columns, truth, hiding.weights[rows, columns], hiding.unlike)
+    weights = hiding.weights[rows, columns]
+    return Trial(training, chosen, rows, columns, truth, weights, hiding.unlike)

@@ -95,14 +95,6 @@ class CensoredGaps:
         drawn = model.draw(self.own_units(matrix), self.limits, matrix, uniforms, self.backend.xp)
         return self._in_gaps(drawn, matrix)
 
-    def settled_draws(self, model: Censoring, matrix: Array, rng: np.random.Generator) -> Array:
-        """Repeat `draws` until the censored gaps of a row agree. It is for use outside a chain."""
-        matrix = matrix.copy()
-        for _ in range(model.n_steps):
-            uniforms = self.backend.to_device(rng.random((len(matrix), model.n_uniforms)))
-            matrix[:, self.columns] = self.draws(model, matrix, uniforms)
-        return matrix[:, self.columns]
-
     def _in_gaps(self, values: Array, matrix: Array) -> Array:
         xp = self.backend.xp
         return xp.where(xp.isnan(self.limits), matrix[:, self.columns], self.encoded(values))
