@@ -220,6 +220,22 @@ def test_draws_have_the_true_spread(case):
         assert 1 / 1.35 < root_mean_square(apart) / error < 1.35, name
 
 
+@with_hands((0, 3), (1, 2))
+def test_intervals_cover_the_truth(case):
+    explanation = gi.explain_fills(case.frame, **case.options, **QUICK)
+    found, shares = explanation.intervals(list(case.best_errors), confidence=0.8), []
+    for name, one in found.groupby("column"):
+        rows = case.frame.index.to_numpy()[one.row]
+        np.testing.assert_array_equal(np.sort(rows), case.filled_rows(name))
+        low, high = case.misses(name, one.low, rows), case.misses(name, one.high, rows)
+        shares.append(np.mean((low <= 0) & (high >= 0)))
+        assert 0.62 < shares[-1] < 0.95, name
+        # The width rests on about 70 hidden cells in a series, and can be far off by chance.
+        best_width = 2 * 1.28 * case.best_errors[name]  # This holds 80% of a normal error.
+        assert np.median(high - low) < 2 * best_width, name
+    assert np.mean(shares) == pytest.approx(0.8, abs=0.08)
+
+
 @with_hands((0, 1), (2, 3))
 def test_a_file_is_filled_nearly_as_well_as_can_be(case, command):  # noqa: F811
     case.frame.to_csv("in.csv", index=False)
