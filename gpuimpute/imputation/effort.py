@@ -16,7 +16,8 @@ from gpuimpute.parameters import check_choice
 class Effort:
     # How many linear mixtures are averaged. The first is the trial's own, so it costs nothing more.
     n_mixtures: int
-    coarse_mixture: bool  # The first mixture has fewer components, and is fitted on fewer rows.
+    mixture_rows: int  # A mixture is fitted on a sample of this many rows.
+    mixture_components: int  # the most in the first mixture. The others may have twice as many.
     learning_rate: float  # of boosting. A lower rate is more accurate, and needs more trees.
     tree_share: float  # The column-wise methods grow this multiple of `n_estimators`.
     proximity_share: float  # The method "proximity" grows this multiple of it.
@@ -29,7 +30,8 @@ class Effort:
 EFFORTS = {
     "fast": Effort(
         n_mixtures=1,
-        coarse_mixture=True,
+        mixture_rows=2**10,
+        mixture_components=16,
         learning_rate=0.3,
         tree_share=0.25,
         proximity_share=0.3,
@@ -39,8 +41,9 @@ EFFORTS = {
     ),
     "balanced": Effort(
         n_mixtures=2,
-        coarse_mixture=False,
-        learning_rate=0.15,
+        mixture_rows=2**12,
+        mixture_components=32,
+        learning_rate=0.22,
         tree_share=0.5,
         proximity_share=1.0,
         with_forests=True,
@@ -49,7 +52,8 @@ EFFORTS = {
     ),
     "best": Effort(
         n_mixtures=4,
-        coarse_mixture=False,
+        mixture_rows=2**13,
+        mixture_components=32,
         learning_rate=0.05,
         tree_share=2.0,
         proximity_share=3.0,

@@ -67,7 +67,7 @@ class RoughEngine(Engine):
         if training.state.order is None:
             return [RoughLearner()]
         # With no column to go by, the linear model gives the means, which the neighbours correct.
-        means = LinearLearner(np.zeros_like(training.layout.predictors))
+        means = LinearLearner(np.zeros_like(training.layout.predictors), effort_named(self.effort))
         return [RoughLearner(), means, NeighboursLearner(), BlendLearner(), GroupValuesLearner()]
 
 
@@ -90,7 +90,7 @@ class ColumnwiseEngine(Engine):
         return [
             FenceLearner(),
             RoughLearner(),
-            LinearLearner(training.layout.predictors, effort.n_mixtures, effort.coarse_mixture),
+            LinearLearner(training.layout.predictors, effort, averages=True),
             *_in_series(training, NeighboursLearner(), *SMOOTHERS),
             LevelsLearner(),
             ColumnForestLearner(n_trees, n_passes, only_many_levels=not effort.with_forests),
@@ -171,7 +171,7 @@ class ProximityEngine(Engine):
         return [
             FenceLearner(),
             RoughLearner(),
-            LinearLearner(layout.predictors & ~layout.is_label, coarse=effort.coarse_mixture),
+            LinearLearner(layout.predictors & ~layout.is_label, effort),
             *_in_series(training, NeighboursLearner()),
             CategoryStartLearner(n_trees),
             PassesLearner(settings, n_trees, max_iter, bool(self.early_stopping)),

@@ -60,7 +60,7 @@ def fit_method(learners: list[Learner], training: Training) -> FittedMethod:
         trial = start_trial(training)
     choices = [learner.tune(trial) for learner in learners]
 
-    training = replace(training, blended=trial.findings.blended)
+    training = replace(training, blended=trial.findings.blended, tried=trial.training)
     for learner, chosen in zip(learners, choices, strict=True):
         stages += learner.fit(training, chosen)
 

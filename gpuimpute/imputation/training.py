@@ -60,6 +60,7 @@ class Training:
     key_columns: tuple[int, ...] = ()  # those that hold the group or the time
     is_sample: bool = False  # these rows were drawn from a larger table
     has_all_groups: bool = True  # false for a sample that leaves out some groups of its table
+    tried: Training | None = None  # the trial's sample, once every learner has filled it
     whole: Training | None = None  # the table of which these rows are the trial's sample, if any
 
     @property
@@ -137,6 +138,8 @@ class Training:
         The most correlated come first. It is asked for after the linear mixture has given the
         levels of categories their scores.
         """
+        if self.tried is not None:
+            return self.tried.related_columns
         return self.rank_columns(self.layout.predictors)
 
     def rank_columns(self, informing: np.ndarray) -> np.ndarray:

@@ -42,7 +42,7 @@ class BoostingSettings(NamedTuple):
     min_leaf: int
     rate: float
     penalty: float
-    # A tree learns from half of the examples, or from a quarter and so on to stay under this.
+    # A tree learns from all the examples, or from a half, a quarter and so on to stay under this.
     bag_rows: int
 
 
@@ -88,7 +88,7 @@ class Booster:
             (numbers * BOOST_UNIT).astype(np.int32)
             for numbers in (examples.targets, examples.scores, examples.lows, examples.highs)
         )
-        excess = np.maximum(np.diff(examples.offsets) / settings.bag_rows, 2)
+        excess = np.maximum(np.diff(examples.offsets) / settings.bag_rows, 1)
         self.halvings = np.ceil(np.log2(excess)).astype(np.int32)
         padding = max(BOOST_COLUMNS - candidates.shape[1], 0)
         self.candidates = np.pad(candidates, ((0, 0), (0, padding)), constant_values=-1)

@@ -1,4 +1,9 @@
-"""Fit a mixture of linear models to rows with gaps, by EM. It runs on the host, on a sample."""
+"""Fit a mixture of linear models to rows with gaps, by EM. It runs on the host, on a sample.
+
+Each component is a multivariate distribution with a mean and a covariance, so within it a cell's
+expectation is linear in the row's other cells. The E step, `sum_moments`, shares each row among the
+components and fills its gaps with their expectations. The M step re-estimates every component.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +16,9 @@ from gpuimpute.backend.cpu.lanes import LANES
 from gpuimpute.backend.cpu.moments import sum_moments
 from gpuimpute.backend.types import NO_COMPONENT, Mixture
 
-MAX_COMPONENTS = 32
-_ROWS_A_COLUMN = 6  # rows that a component needs for each of its columns
-_RIDGE = 1e-3
+MAX_COMPONENTS = 32  # at a fineness of 1. The time grows with every 16.
+_ROWS_A_COLUMN = 6  # A component needs this many rows for each column, or it would overfit.
+_RIDGE = 1e-3  # This much variance is added to each column, so that no covariance is singular.
 # A category is a few points on its scale. Without this floor, components would each take one.
 _CATEGORY_VARIANCE = 0.3
 _LEAST_GAIN = 0.03  # in error on unseen rows, for which a mixture is preferred to one component
@@ -26,13 +31,15 @@ class _Estimate:
     covariances: np.ndarray  # (K, d, d)
 
     def packed(self) -> Mixture:
+        """The form that the kernels read: blocks of 16 components, which lie side by side."""
         n_components, d = self.means.shape
         n_blocks = -(-n_components // LANES)
 
-        def in_blocks(array: np.ndarray, spare: np.ndarray | float) -> np.ndarray:
+        def in_blocks(array: np.ndarray, padding: np.ndarray | float) -> np.ndarray:
             padded = np.empty((n_blocks * LANES, *array.shape[1:]))
-            padded[:n_components], padded[n_components:] = array, spare
-            return np.moveaxis(padded.reshape(n_blocks, LANES, *array.shape[1:]), 1, -1).copy()
+            padded[:n_components], padded[n_components:] = array, padding
+            side_by_side = padded.reshape(n_blocks, LANES, -1).swapaxes(1, 2).copy()
+            return side_by_side.reshape(n_blocks, *array.shape[1:], LANES)
 
         precisions = np.linalg.inv(self.covariances)
         log_weights = 2 * np.log(self.shares) - np.linalg.slogdet(self.covariances)[1]
@@ -52,20 +59,68 @@ class _Prior:
     floor: np.ndarray
 
 
+def fit_mixture(
+    host: CpuBackend,
+    scores: np.ndarray,
+    is_category: np.ndarray,
+    rng: np.random.Generator,
+    fineness: int = 1,
+    most_components: int = MAX_COMPONENTS,
+) -> Mixture:
+    """Fit (n, d) standardised `scores`, whose rows are in random order and whose gaps are NaN.
+
+    One component is fitted, and then `fineness` times as many as the rows support well. The larger
+    model is kept only if it is clearly better on a sixth of the rows, which neither has seen.
+    """
+    n_rows, d = scores.shape
+    seen, unseen = scores[: n_rows - n_rows // 6], scores[n_rows - n_rows // 6 :]
+    weak_prior = _Prior(np.eye(d), 1.0, _RIDGE * np.eye(d))
+    single = _fit_single(host, seen, weak_prior)
+
+    n_components = int(min(n_rows / (_ROWS_A_COLUMN * d), most_components) * fineness)
+    if n_components > 1 and d > 1:
+        # A component is expected to look like the whole table, with half its variance.
+        floor = np.diag(_RIDGE + _CATEGORY_VARIANCE * is_category)
+        prior = _Prior(single.covariances[0] / 2, d / 2, floor)
+        completed = np.where(np.isnan(seen), host.expect(single.packed(), seen), seen)
+        # The components are round at first, so that each row goes to the nearest centre.
+        several = _Estimate(
+            np.full(n_components, 1 / n_components),
+            _cluster(completed.clip(-3, 3), n_components, rng),
+            np.tile(0.1 * np.eye(d), (n_components, 1, 1)),
+        )
+        several = _improve(host, several, completed, prior, n_steps=1)
+        several = _improve(host, several, seen, prior, n_steps=4)
+        if _error(host, several, unseen) < _error(host, single, unseen) - _LEAST_GAIN:
+            return _improve(host, several, scores, prior, n_steps=2).packed()
+    return _improve(host, single, scores, weak_prior, n_steps=2).packed()
+
+
+def _fit_single(host: CpuBackend, scores: np.ndarray, prior: _Prior) -> _Estimate:
+    """Fit one component, starting from the covariance of the rows with their gaps at the mean."""
+    n_rows, d = scores.shape
+    mean_filled = np.nan_to_num(scores)
+    covariance = mean_filled.T @ mean_filled / n_rows
+    np.fill_diagonal(covariance, np.maximum(covariance.diagonal(), 1) + 0.05)
+    estimate = _Estimate(np.ones(1), np.zeros((1, d)), covariance[None])
+    # The first steps only remove the bias of that start, and a few rows will do for them.
+    estimate = _improve(host, estimate, scores[: 20 * d + 500], prior, n_steps=3)
+    return _improve(host, estimate, scores, prior, n_steps=1)
+
+
 def _improve(
     host: CpuBackend, estimate: _Estimate, scores: np.ndarray, prior: _Prior, n_steps: int
 ) -> _Estimate:
+    """Make steps of EM."""
     for _ in range(n_steps):
-        sums = sum_moments(host.threads, estimate.packed(), scores)
-        counts, firsts = sums[:, 0, 0] + 1e-3, sums[:, 0, 1:]
-        moves = firsts / counts[:, None]
-        scatter = sums[:, 1:, 1:] - moves[..., None] * firsts[:, None]
-        covariances = (scatter + prior.rows * prior.covariance) / (counts + prior.rows)[
-            :, None, None
-        ]
-        estimate = _Estimate(
-            counts / counts.sum(), estimate.means + moves, covariances + prior.floor
-        )
+        # These are the sums of 1, of the deviations from each mean, and of their products.
+        moments = sum_moments(host.threads, estimate.packed(), scores)
+        counts, deviations = moments[:, 0, 0] + 1e-3, moments[:, 0, 1:]
+        moves = deviations / counts[:, None]
+        scatter = moments[:, 1:, 1:] - moves[..., None] * deviations[:, None]
+        scatter += prior.rows * prior.covariance
+        covariances = scatter / (counts + prior.rows)[:, None, None] + prior.floor
+        estimate = _Estimate(counts / counts.sum(), estimate.means + moves, covariances)
     return estimate
 
 
@@ -73,9 +128,11 @@ def _cluster(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> n
     """Return the centres that a few steps of k-means find."""
     centres = points[rng.choice(len(points), n_clusters, replace=False)]
     for _ in range(5):
-        nearest = (2 * points @ centres.T - (centres**2).sum(axis=1)).argmax(axis=1)
+        nearest = (points @ (2 * centres.T) - (centres**2).sum(axis=1)).argmax(axis=1)
         members = np.eye(n_clusters)[nearest]
-        centres = (members.T @ points + centres) / (members.sum(axis=0)[:, None] + 1)
+        # The old centre counts as a member, so that an empty cluster stays where it is.
+        sizes = np.bincount(nearest, minlength=n_clusters) + 1
+        centres = (members.T @ points + centres) / sizes[:, None]
     return centres
 
 
@@ -84,42 +141,3 @@ def _error(host: CpuBackend, estimate: _Estimate, scores: np.ndarray) -> float:
     misses = np.minimum((host.expect(estimate.packed(), scores) - scores) ** 2, 9)
     counts = np.maximum((~np.isnan(scores)).sum(axis=0), 1)
     return float(np.log(np.nansum(misses, axis=0) / counts + 0.01).mean())
-
-
-def fit_mixture(
-    host: CpuBackend,
-    scores: np.ndarray,
-    is_category: np.ndarray,
-    rng: np.random.Generator,
-    fineness: float = 1,
-) -> Mixture:
-    """Fit (n, d) standardised `scores`, whose rows are in random order and whose gaps are NaN.
-
-    One component is fitted, then `fineness` times as many as the rows support well. The larger
-    model is kept only if it predicts rows that neither has seen clearly better.
-    """
-    n_rows, d = scores.shape
-    seen, unseen = scores[: n_rows - n_rows // 6], scores[n_rows - n_rows // 6 :]
-    points = np.nan_to_num(seen)
-    start = points.T @ points / len(seen)
-    np.fill_diagonal(start, np.maximum(start.diagonal(), 1) + 0.05)
-    weak = _Prior(np.eye(d), 1.0, _RIDGE * np.eye(d))
-    single = _Estimate(np.ones(1), np.zeros((1, d)), start[None])
-    # The first steps only remove the bias of starting from mean-filled rows: a few rows will do.
-    single = _improve(host, _improve(host, single, seen[: 20 * d + 500], weak, 3), seen, weak, 1)
-
-    n_components = int(min(n_rows / (_ROWS_A_COLUMN * d), MAX_COMPONENTS) * fineness)
-    if n_components > 1 and d > 1:
-        shared = single.covariances[0] / 2
-        local = _Prior(shared, d / 2, np.diag(_RIDGE + _CATEGORY_VARIANCE * is_category))
-        points = np.where(np.isnan(seen), host.expect(single.packed(), seen), seen)
-        # Round components at first, so that rows go to the nearest centre.
-        several = _Estimate(
-            np.full(n_components, 1 / n_components),
-            _cluster(points.clip(-3, 3), n_components, rng),
-            np.tile(0.1 * np.eye(d), (n_components, 1, 1)),
-        )
-        several = _improve(host, _improve(host, several, points, local, 1), seen, local, 4)
-        if _error(host, several, unseen) < _error(host, single, unseen) - _LEAST_GAIN:
-            return _improve(host, several, scores, local, 2).packed()
-    return _improve(host, single, scores, weak, 2).packed()

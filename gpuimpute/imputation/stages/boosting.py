@@ -2,7 +2,7 @@
 
 Each round adds a few small trees that are fitted to what the earlier rounds missed. In the trial,
 an output gets rounds for as long as they lower its error on the hidden cells. The real table then
-gets that many. `models/boosting.py` grows the rounds, and `boosted_trees.py` predicts with them.
+gets a few more. `models/boosting.py` grows the rounds, and `boosted_trees.py` predicts with them.
 """
 
 from __future__ import annotations
@@ -29,10 +29,12 @@ _RATE_OF_A_ROUND = 0.9
 _MOST_ROUNDS = 16  # This bounds the time and the model's size. Few outputs reach it.
 # An output stops after this many rounds that have not lowered its error by the least gain.
 _PATIENCE, _LEAST_GAIN = 2, 0.003
+# The real table has more examples than the trial, and the trial stops early by chance as well.
+_MORE_ROUNDS = 1.2
 # Trees have this many leaves for each square root of the rows, within a range. More leaves find
 # finer interactions, but they overfit a short table and take longer.
 _LEAVES_A_ROOT, _FEWEST_LEAVES, _MOST_LEAVES = 0.35, 6, 64
-_LEAF_ROWS, _LEAF_PENALTY = 4, 10.0  # Small leaves are allowed, but their means are shrunk.
+_LEAF_ROWS, _LEAF_PENALTY = 8, 30.0  # Small leaves are allowed, but their means are shrunk.
 _BAG_ROWS = 2**15  # More rows to a tree cost time in proportion, and change its splits little.
 _FEWEST_GAPS = 20  # With fewer, trees cannot learn what a gap means, so they are shown its fill.
 
@@ -79,7 +81,7 @@ class BoostingLearner(Learner):
         if not wanted.any():
             return []
         grower = RoundGrower(training, wanted, self.rate)
-        n_rounds = choices.n_rounds[wanted[choices.columns]]
+        n_rounds = np.ceil(_MORE_ROUNDS * choices.n_rounds[wanted[choices.columns]]).astype(int)
         rounds = tuple(
             grower.grow(np.flatnonzero(n_rounds > number), number)
             for number in range(n_rounds.max(initial=0))

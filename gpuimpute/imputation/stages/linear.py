@@ -14,6 +14,7 @@ import numpy as np
 from gpuimpute.backend import Backend
 from gpuimpute.backend.cpu.backend import CpuBackend
 from gpuimpute.backend.types import MIXTURE_COLUMNS, Array, Mixture
+from gpuimpute.imputation.effort import Effort
 from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage, move, run_with_copies
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
@@ -25,9 +26,7 @@ from gpuimpute.seeds import LINEAR as LINEAR_STREAM
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
-# The mixture is fitted on a sample. More rows would cost time in proportion, and the trees make up
-# for what it lacks.
-_SAMPLE_ROWS, _COARSE_ROWS, _SAMPLE_CELLS = 2**13, 2**11, 2**22
+_SAMPLE_CELLS = 2**22  # In a very wide table the sample has fewer rows, which bounds the time.
 _FARTHEST = 1e3  # standard deviations; keeps a wild value in new rows from overflowing
 _LEVEL_ROWS = 30  # a rarer level gets no score, which would only repeat its own rows' values
 LINEAR = Source("linear", usual_weight=0.25, for_categories=False, n_hints=1)
@@ -161,11 +160,6 @@ def _score_levels(codes: np.ndarray, n_levels: int, others: np.ndarray) -> np.nd
     return (scores - centre) / scale
 
 
-def _sample(training: Training, most_rows: int, rng: np.random.Generator) -> np.ndarray:
-    rows_that_fit = max(1000, _SAMPLE_CELLS // training.layout.n_columns)
-    return training.sample(min(most_rows, rows_that_fit), rng)
-
-
 @dataclass(frozen=True)
 class LinearLearner(Learner):
     """Fits mixtures on samples of the rows, on the host.
@@ -175,8 +169,8 @@ class LinearLearner(Learner):
     """
 
     informing: np.ndarray  # (p,) bool
-    n_mixtures: int = 1
-    coarse: bool = False
+    effort: Effort
+    averages: bool = False  # whether to fit the further mixtures
 
     def tune(self, trial: Trial) -> LinearMixture:
         """Return the first mixture, on the host."""
@@ -189,15 +183,19 @@ class LinearLearner(Learner):
     def fit(self, training: Training, choices: LinearMixture) -> list[Stage]:
         groups = choices.groups
         with training.backend.stage("fit mixture"), one_thread():
-            for number in range(1, self.n_mixtures):
+            for number in range(1, self.effort.n_mixtures if self.averages else 1):
                 groups += self._fit_further(training, choices, number)
         stage = move(replace(choices, groups=groups), training.backend.to_device)
         return run_with_copies(stage, training)
 
+    def _sample(self, training: Training, rng: np.random.Generator) -> np.ndarray:
+        rows_that_fit = max(1000, _SAMPLE_CELLS // training.layout.n_columns)
+        return training.sample(min(self.effort.mixture_rows, rows_that_fit), rng)
+
     def _fit_first(self, training: Training) -> LinearMixture:
         n_levels, host = training.layout.n_levels, CpuBackend(training.backend.n_jobs)
         rng, is_category = training.random(LINEAR_STREAM), n_levels > 0
-        sample = _sample(training, _COARSE_ROWS if self.coarse else _SAMPLE_ROWS, rng)
+        sample = self._sample(training, rng)
         # Until it has scores, a category counts as its mode against the rest.
         scores, centres, scales = _standardised(
             np.where(is_category, np.minimum(sample, 1), sample)
@@ -211,7 +209,8 @@ class LinearLearner(Learner):
                 observed = ~np.isnan(codes)
                 scores[observed, column] = level_scores[column][codes[observed].astype(int)]
             own = np.ascontiguousarray(scores[:, columns])
-            mixture = fit_mixture(host, own, is_category[columns], rng, 0.5 if self.coarse else 1)
+            most = self.effort.mixture_components
+            mixture = fit_mixture(host, own, is_category[columns], rng, 1, most)
             groups.append(ColumnGroup(columns, mixture))
         return LinearMixture(centres, scales, np.concatenate(level_scores), tuple(groups))
 
@@ -221,11 +220,12 @@ class LinearLearner(Learner):
         """Fit the first mixture's groups again, with twice the components where it has several."""
         n_levels, host = training.layout.n_levels, CpuBackend(training.backend.n_jobs)
         rng = training.random(LINEAR_STREAM, number)
-        scores = first.standardise(host, n_levels, _sample(training, _SAMPLE_ROWS, rng))
+        scores = first.standardise(host, n_levels, self._sample(training, rng))
         groups = []
         for group in first.groups:
             own = np.ascontiguousarray(scores[:, group.columns])
             fineness = 2 if group.mixture.n_components > 1 else 0
-            mixture = fit_mixture(host, own, n_levels[group.columns] > 0, rng, fineness)
+            is_category, most = n_levels[group.columns] > 0, self.effort.mixture_components
+            mixture = fit_mixture(host, own, is_category, rng, fineness, most)
             groups.append(ColumnGroup(group.columns, mixture))
         return tuple(groups)
