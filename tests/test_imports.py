@@ -8,7 +8,15 @@ from pathlib import Path
 import pytest
 
 PENGUINS = str(Path(__file__).parents[1] / "examples" / "penguins.csv")
-LIBRARIES = ["sklearn", "scipy.stats", "scipy.sparse", "matplotlib", "dask", "polars", "openpyxl"]
+LIBRARIES = [
+    "sklearn",
+    "scipy.stats",
+    "scipy.sparse",
+    "matplotlib",
+    "dask",
+    "polars",
+    "python_calamine",
+]
 OUR_OWN = ["gpuimpute.evaluation", "gpuimpute.report", "gpuimpute.uncertainty"]
 
 JOBS = """

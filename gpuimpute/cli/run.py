@@ -22,8 +22,8 @@ from gpuimpute.cli.summary import print_summary
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
 from gpuimpute.io.base import Expected, Planned, Reader
-from gpuimpute.io.delimited.reader import CSV
-from gpuimpute.io.excel.reader import WORKBOOK
+from gpuimpute.io.delimited.writer import CSV
+from gpuimpute.io.excel.formats import WORKBOOK
 from gpuimpute.io.formats import check_format, names_a_file, open_reader, output_format
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.io.parquet import FolderReader
@@ -137,7 +137,7 @@ class Run:
         if self.batch.resume:
             raise InputError("--resume needs a folder of Parquet files as IN, and a folder as OUT.")
         added = partial(indicator_names, reader, codes) if roles.get("add_indicator") else tuple
-        planned = Planned(reader, added, n_copies)
+        planned = Planned(reader, added, n_copies, highlight=output.highlight)
         for url in output.urls:
             access.check_writable(url)
             check_format(url, replace(planned, is_mask=url != self.output))

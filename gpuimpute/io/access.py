@@ -119,17 +119,29 @@ def reason(error: BaseException) -> str:
 def open_bytes(url: str) -> Iterator[IO[bytes]]:
     """Open a file for reading, decompressed as its suffix says."""
     system, path = resolve(url)
+    with system.open(path, "rb") as stored, ExitStack() as stack:
+        yield stack.enter_context(decompressed(stored, url)) if is_compressed(url) else stored
+
+
+def is_compressed(url: str) -> bool:
     # The ".gz" in "a.parquet.gz" names the compression inside the file.
-    codec = None if suffix(path) == ".parquet" else infer_compression(path)
-    with system.open(path, "rb") as raw, ExitStack() as stack:
-        if codec == "zip":
-            archive = stack.enter_context(zipfile.ZipFile(raw))
-            names = [n for n in archive.namelist() if not (n[-1] == "/" or n[:8] == "__MACOSX")]
-            if len(names) != 1:
-                raise InputError(f"{url} holds {len(names)} files. Unpack the one to be read.")
-            yield stack.enter_context(archive.open(names[0]))
-        else:
-            yield stack.enter_context(compr[codec](raw, mode="rb")) if codec else raw
+    return suffix(url) != ".parquet" and infer_compression(url) is not None
+
+
+@contextmanager
+def decompressed(stored: IO[bytes], url: str) -> Iterator[IO[bytes]]:
+    """Wrap a file in the decompression that the suffix of `url` names."""
+    codec = infer_compression(url)
+    if codec != "zip":
+        with compr[codec](stored, mode="rb") as stream:
+            yield stream
+        return
+    with zipfile.ZipFile(stored) as archive:
+        names = [n for n in archive.namelist() if not (n.endswith("/") or n.startswith("__MACOSX"))]
+        if len(names) != 1:
+            raise InputError(f"{url} holds {len(names)} files. Unpack the one to be read.")
+        with archive.open(names[0]) as stream:
+            yield stream
 
 
 @contextmanager

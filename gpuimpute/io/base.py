@@ -77,8 +77,10 @@ class Reader(ABC):
         """Read all rows at once."""
         return pa.concat_tables([chunk.table for chunk in self.chunks()])
 
-    def read_back_as_gaps(self, position: int, values: pa.ChunkedArray) -> np.ndarray | None:
-        """Which of a column's values the file would take for gaps, if it has such codes."""
+    def read_back_as_gaps(
+        self, position: int, before: pa.ChunkedArray, after: pa.ChunkedArray
+    ) -> np.ndarray | None:
+        """Which cells of a filled column the file would take for gaps, if it has such codes."""
         return None
 
     def markers_in(self, name: str) -> Collection[str]:
@@ -169,12 +171,14 @@ class Planned:
         How many times the input's rows will be written.
     is_mask : bool
         Only the names of the columns will be written, over flags.
+    highlight : bool
     """
 
     reader: Reader
     added: Callable[[], Sequence[str]] = tuple
     n_copies: int = 1
     is_mask: bool = False
+    highlight: bool = False
 
     @property
     def is_patch(self) -> bool:

@@ -17,9 +17,11 @@ from gpuimpute.backend.base import stage
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
 from gpuimpute.io.base import Expected, Format, Planned, Reader, Write, Writing
-from gpuimpute.io.delimited.reader import CSV, CsvReader
-from gpuimpute.io.excel.reader import WORKBOOK
+from gpuimpute.io.delimited.reader import TextReader
+from gpuimpute.io.delimited.writer import CSV
+from gpuimpute.io.excel.formats import WORKBOOK
 from gpuimpute.io.labelled.formats import SAS, SAS_TRANSPORT, SPSS, STATA
+from gpuimpute.io.limits import check_expansion
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.io.parquet import PARQUET, FolderReader
 from gpuimpute.progress import warn_caller
@@ -28,7 +30,6 @@ from gpuimpute.settings import mention
 FORMATS = (PARQUET, CSV, WORKBOOK, STATA, SPSS, SAS, SAS_TRANSPORT)
 
 _FOREIGN = {
-    b"\xd0\xcf\x11\xe0": "an old or encrypted workbook. Save it as .xlsx, with no password",
     b"\x1f\x8b": "gzip data. Decompress it, or give it a name that ends in .gz",
     b"\x28\xb5\x2f\xfd": "Zstandard data. Install zstandard, and give it a name that ends in .zst",
     b"ARROW1": "an Arrow file. Save it as Parquet",
@@ -79,6 +80,8 @@ def _open_stored(url: str, label: str, options: ReadOptions, expected: Expected)
                 start = file.read(16)
     except access.READ_FAILURES as error:
         raise InputError(f"Cannot read {label}: {access.reason(error)}.") from error
+    if not is_folder:
+        check_expansion(url, label)
     kind = PARQUET if is_folder else _input_format(url, label, start)
     if options.sheet is not None and kind is not WORKBOOK:
         raise InputError(f"{mention('sheet')} needs a workbook, but {label} is {kind.name}.")
@@ -86,7 +89,7 @@ def _open_stored(url: str, label: str, options: ReadOptions, expected: Expected)
         reader = FolderReader(url) if is_folder else kind.reader(url, label, options, expected)
     for one in (reader, *getattr(reader, "parts", {}).values()):
         one.format = kind
-    if options.na and not isinstance(reader, CsvReader):
+    if options.na and not isinstance(reader, TextReader):
         warn_caller(
             f"{mention('na')} does not apply to {kind.name}. List the codes under missing in "
             f"{mention('rules')}."

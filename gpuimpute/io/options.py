@@ -1,6 +1,7 @@
 """The settings that say how a file reads. The help page loads this module: keep it light."""
 
 import io
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -10,6 +11,7 @@ from gpuimpute.settings import Setting, mention
 
 # "None", "na" and "Na" are left out: each is a real value in someone's table.
 DEFAULT_MARKERS = ("NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "?", "#N/A", "<NA>", "NaT")
+_NUMBER = r"\s*[-+]?[\d.]+([eE][-+]?\d+)?\s*"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class ReadOptions:
     ] = None
     skip_rows: Annotated[int, Setting("N", "Lines above the CSV header.", least=0)] = 0
     header: Annotated[bool, Setting(None, "The CSV has no header: use V1, V2, ...")] = True
+    header_rows: Annotated[
+        int,
+        Setting(
+            "N", "Rows in the header. Those below the names, such as units, are copied.", least=1
+        ),
+    ] = 1
     encoding: Annotated[str, Setting("NAME", "CSV text encoding, such as cp1252.")] = "utf-8"
     na: Annotated[
         list[str] | None,
@@ -98,6 +106,10 @@ class ReadOptions:
     def kept(self, column: str) -> Sequence[str]:
         """The codes of a column that are neither gaps nor quantities."""
         return self.own_kept.get(column, self.own_kept.get("*", ()))
+
+    def kept_words(self, column: str) -> tuple[str, ...]:
+        """Those of its kept codes that are not numbers."""
+        return tuple(code.strip() for code in self.kept(column) if not re.fullmatch(_NUMBER, code))
 
     @property
     def decimal_mark(self) -> str | None:

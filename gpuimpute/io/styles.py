@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuimpute.errors import InputError
 from gpuimpute.settings import mention
-from gpuimpute.table.parsing import has_clock
+from gpuimpute.table.parsing import ZONE_SUFFIX, format_time, has_clock, parse_times, utc_offset
 
-KINDS = ("empty", "text", "boolean", "integer", "number", "time")
+KINDS = ("empty", "text", "boolean", "integer", "number", "time", "clock", "duration")
 ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?(Z|[+-]\d\d(:?\d\d)?)?)?$"
 ZONE = r":\d\d(?:\.\d+)?(Z|[+-]\d\d(?::?\d\d)?)$"
-MAX_DECIMALS = 1100  # more than any float64 has
+ELAPSED = (
+    r"^(?P<sign>-?)(?P<hours>\d{1,6}):(?P<minutes>[0-5]\d)"
+    r"(?::(?P<seconds>[0-5]\d)(?:\.(?P<fraction>\d{1,6}))?)?$"
+)
+MAX_DECIMALS = 1100  # No float64 has more.
 
 MAX_PRECISION = 76
+_TYPES = {
+    "text": pa.string(),
+    "boolean": pa.bool_(),
+    "integer": pa.int64(),
+    "clock": pa.time64("us"),
+    "duration": pa.duration("us"),
+}
 _NOTE = b"gpuimpute.styles"
 _DATE, _MINUTES, _SECONDS = map(len, ("2000-01-01", "2000-01-01 00:00", "2000-01-01 00:00:00"))
 
@@ -36,11 +45,12 @@ class Style:
     Attributes
     ----------
     kind : str
-        One of `KINDS`.
+        One of `KINDS`. A "time" is a date or a timestamp, and a "clock" is a time of day.
     decimals : int or None
         Fills are rounded to the most decimals that an observed value uses. None: not rounded.
     padding : int
-        The fewest decimals typed: 2 in a column of ``1.50`` and ``2.00``.
+        The fewest decimals typed: 2 in a column of ``1.50`` and ``2.00``. For a clock or a
+        duration it is the fewest digits of the hours.
     example : str
         A time, or the word for true, as the file spells it.
     pattern : str
@@ -88,7 +98,7 @@ class Style:
     @property
     def zone(self) -> str:
         """The example's UTC offset as typed, or an empty string."""
-        match = re.search(ZONE, self.example)
+        match = re.search(ZONE_SUFFIX if "%z" in self.pattern else ZONE, self.example)
         return match[1] if match else ""
 
     @property
@@ -97,8 +107,7 @@ class Style:
             decimal = pa.decimal128 if self.precision <= 38 else pa.decimal256
             return decimal(self.precision, self.decimals or 0)
         if self.kind != "time":
-            types = {"text": pa.string(), "boolean": pa.bool_(), "integer": pa.int64()}
-            return types.get(self.kind, pa.float64())
+            return _TYPES.get(self.kind, pa.float64())
         if self.pattern and not has_clock(self.pattern):
             return pa.date32()
         if self.pattern:
@@ -119,7 +128,9 @@ class Style:
             except pa.ArrowInvalid:
                 return self._plain(cells).cast(self.type)
         if self.pattern:
-            return parse_times(cells, self.pattern).cast(self.type)
+            return parse_pattern(cells, self.pattern).cast(self.type)
+        if self.kind in ("clock", "duration"):
+            return _parse_elapsed(cells).cast(self.type)
         return cells.cast(self.type)
 
     def _plain(self, cells: pa.Array) -> pa.Array:
@@ -138,6 +149,9 @@ class Style:
         elif self.kind == "time":
             times = coded.dictionary.to_numpy(zero_copy_only=False)
             texts = self._format_pattern(times) if self.pattern else self._format_iso(times)
+        elif self.kind in ("clock", "duration"):
+            ticks = coded.dictionary.cast(self.type, safe=False).cast(pa.int64())
+            texts = list(map(self._format_elapsed, ticks.to_pylist()))
         else:
             texts = list(map(self._format_number, coded.dictionary.to_pylist()))
         return pa.array(texts, pa.string()).take(coded.indices)
@@ -157,17 +171,24 @@ class Style:
         text = text.translate({ord("."): self.decimal, ord(","): self.thousands})
         return f"{'-' * (value < 0)}{self.prefix}{text}{self.suffix}"
 
+    def _format_elapsed(self, ticks: int) -> str:
+        """Round to the last field of the example: minutes, seconds, or their decimals."""
+        fields = self.example.partition(":")[2] or "00:00"
+        n_decimals = len(fields.partition(".")[2])
+        step = 10 ** (6 - n_decimals) if ":" in fields else 60 * 10**6
+        hours, _, rest = spell_elapsed(round(ticks / step) * step, self.padding).partition(":")
+        return f"{hours}:{rest[: len(fields)]}"
+
     def _format_pattern(self, times: np.ndarray) -> list[str]:
         times = _rounded(times, "us" if has_clock(self.pattern) else "D").astype("M8[us]")
-        return [spell_time(time, self.pattern) for time in times.tolist()]
+        return [format_time(time, self.pattern, self.zone or "+0000") for time in times.tolist()]
 
     def _format_iso(self, times: np.ndarray) -> list[str]:
         """NumPy's times, unlike Python's, reach past the years 1 and 9999 by a zone's offset."""
         zone = self.zone
         length = len(self.example) - len(zone)
         if zone:
-            offset = pd.Timestamp(f"2000-01-01T00:00{zone}").utcoffset()
-            times = times + np.timedelta64(int(offset.total_seconds()), "s")
+            times = times + np.timedelta64(int(utc_offset(zone).total_seconds()), "s")
         digits = length - _SECONDS - 1
         step = {_DATE: "D", _MINUTES: "m", _SECONDS: "s"}.get(length)
         if step or digits < 6:
@@ -181,18 +202,49 @@ def _rounded(times: np.ndarray, step: str) -> np.ndarray:
     return np.asarray((times.astype("M8[us]") + half).astype(f"M8[{step}]").astype("M8[us]"))
 
 
-def spell_time(time: datetime, pattern: str) -> str:
-    """`strftime`, but alike on every system for early years and for codes such as ``%-d``."""
-    time = time.replace(tzinfo=UTC)
-    pattern = re.sub("%-.", lambda code: str(int(time.strftime(code[0][::2]))), pattern)
-    return time.strftime(pattern.replace("%Y", f"{time.year:04}"))
+def _parse_elapsed(cells: pa.Array) -> pa.Array:
+    """Read hours, minutes and seconds as microseconds."""
+    parts = pc.extract_regex(cells.fill_null("0:00"), ELAPSED)
+    if parts.null_count:
+        raise pa.ArrowInvalid("a cell is not a time")
+    sign, *fields, fraction = parts.flatten()
+    hours, minutes, seconds = (
+        pc.utf8_lpad(each, 1, "0").cast(pa.int64()).to_numpy() for each in fields
+    )
+    ticks = ((hours * 60 + minutes) * 60 + seconds) * 10**6
+    ticks += pc.utf8_rpad(fraction, 6, "0").cast(pa.int64()).to_numpy()
+    is_negative, is_gap = np.asarray(pc.equal(sign, "-")), np.asarray(cells.is_null())
+    return pa.array(np.where(is_negative, -ticks, ticks), mask=is_gap)
 
 
-def styled_schema(names: Sequence[str], styles: Sequence[Style]) -> pa.Schema:
+def spell_elapsed(ticks: int, hour_digits: int = 1) -> str:
+    """Spell microseconds as hours, minutes, seconds and six decimals."""
+    seconds, fraction = divmod(abs(ticks), 10**6)
+    sign, hours = "-" if ticks < 0 else "", str(seconds // 3600).zfill(hour_digits)
+    return f"{sign}{hours}:{seconds // 60 % 60:02}:{seconds % 60:02}.{fraction:06}"
+
+
+def spell_durations(column: pa.ChunkedArray) -> pa.Array:
+    """A column of durations as text such as 27:15:00, with no digit lost."""
+    per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[column.type.unit]
+
+    def spell(count: int) -> str:
+        seconds, fraction = divmod(abs(count), per_second)
+        whole = spell_elapsed(seconds * 10**6).partition(".")[0]
+        decimals = f".{fraction * 10**9 // per_second:09}".rstrip("0").rstrip(".")
+        return f"{'-' if count < 0 else ''}{whole}{decimals}"
+
+    counts = column.cast(pa.int64()).to_pylist()
+    return pa.array([None if count is None else spell(count) for count in counts], pa.string())
+
+
+def styled_schema(
+    names: Sequence[str], styles: Sequence[Style], as_text: Collection[int] = ()
+) -> pa.Schema:
     """A schema that carries its columns' styles, so that a model learns them with the rows."""
-    pairs = list(zip(names, styles, strict=True))
-    note = json.dumps({name: vars(style) for name, style in pairs})
-    return pa.schema([(name, style.type) for name, style in pairs], {_NOTE: note})
+    note = json.dumps({name: vars(style) for name, style in zip(names, styles, strict=True)})
+    types = [pa.string() if k in as_text else style.type for k, style in enumerate(styles)]
+    return pa.schema(list(zip(names, types, strict=True)), {_NOTE: note})
 
 
 def styles_in(table: object) -> dict[str, dict[str, Any]] | None:
@@ -201,15 +253,10 @@ def styles_in(table: object) -> dict[str, dict[str, Any]] | None:
     return json.loads(notes[_NOTE]) if notes and _NOTE in notes else None
 
 
-def parse_times(cells: pa.Array, pattern: str) -> pa.Array:
-    """Read times by strftime codes; null where they do not fit."""
+def parse_pattern(cells: pa.Array, pattern: str) -> pa.Array:
+    """Read times by a strftime pattern. A cell that does not fit is null."""
     try:
-        times = pd.to_datetime(
-            cells.to_pandas(),
-            format=pattern.replace("%-", "%"),
-            errors="coerce",
-            utc="%z" in pattern,
-        )
-    except (ValueError, re.error) as error:
-        raise InputError(f"{mention('date_format')} {pattern!r} cannot be used: {error}") from error
+        times = parse_times(cells.to_pylist(), pattern, restore_zeros=False)
+    except InputError as error:
+        raise InputError(f"{mention('date_format')}: {error}") from error
     return pa.Array.from_pandas(times)

@@ -212,6 +212,8 @@ def _style_of(column: Column) -> Style | None:
         if column.zone:
             return Style("time", example=f"{clock}Z")
         return Style("time", example=clock[:10] if column.step == "D" else clock)
+    if column.kind in ("time", "duration"):
+        return Style("clock" if column.kind == "time" else "duration")
     types = set(map(type, column.levels))
     if column.kind == "integer" or types == {int}:
         return Style("integer")

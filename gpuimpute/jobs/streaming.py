@@ -177,7 +177,7 @@ def undo_unwritable(reader: Reader, chunk: Chunk, filled: pa.Table, codes: Codes
     """
     for position, name in enumerate(chunk.table.column_names):
         before, after = chunk.table[position], filled[position]
-        masks = [chunk.locked.get(position), reader.read_back_as_gaps(position, after)]
+        masks = [chunk.locked.get(position), reader.read_back_as_gaps(position, before, after)]
         if codes.get(name):
             masks.append(holds(read_arrow(after), codes[name], np))
         if undone := [mask for mask in masks if mask is not None and mask.any()]:

@@ -51,8 +51,7 @@ def reading_under(options: ReadOptions, rules: Written) -> ReadOptions:
             kept[name] = tuple(map(str, keys.get("keep", ())))
             listed = map(str, keys.get("missing", options.markers()))
             markers[name] = tuple(marker for marker in listed if marker not in kept[name])
-        words = any(math.isnan(as_number(code)) for code in keys.get("keep", ()))
-        if name != EVERY and (words or keys.get("format") or keys.get("type") == "category"):
+        if name != EVERY and (keys.get("format") or keys.get("type") == "category"):
             texts.append(name)
         if keys.get("type") in ("integer", "number"):
             quantities.append(name)

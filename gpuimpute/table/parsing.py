@@ -58,7 +58,13 @@ def comparable(value: Any) -> float | int | str:
 
 
 def are_stray_words(
-    *, n_cells: int, n_word_cells: int, n_words: int, n_numbers: int, in_file: bool
+    *,
+    n_cells: int,
+    n_word_cells: int,
+    n_words: int,
+    n_numbers: int,
+    in_file: bool,
+    has_codes: bool = False,
 ) -> bool:
     """Whether the words in a column are mistakes among numbers, rather than categories.
 
@@ -66,13 +72,15 @@ def are_stray_words(
     numbers, and its word is common. A column of ticket codes has many words.
 
     A file has no types, so less evidence is enough `in_file`. In a table, the caller has already
-    made the column text, and a refusal needs more.
+    made the column text, and a refusal needs more. `has_codes` says that some of the numbers
+    have zeros in front. Rare words of many kinds are then codes too.
     """
     if not n_word_cells:
         return False
     share = n_word_cells / n_cells
     if in_file:
-        return share <= 0.1 or (n_words < FEW_WORDS and (share < 0.5 or n_numbers > 20))
+        is_few = n_words < FEW_WORDS and (share < 0.5 or n_numbers > 20)
+        return is_few or (share <= 0.1 and not has_codes)
     is_rare = n_numbers > FEW_WORDS and (n_word_cells == 1 or share <= 0.01)
     return n_words <= FEW_WORDS and (is_rare or n_numbers > 30)
 
@@ -87,13 +95,16 @@ def has_clock(pattern: str) -> bool:
     return _CLOCK_CODES.search(pattern) is not None
 
 
-def parse_times(values: Iterable[Any], pattern: str) -> pd.DatetimeIndex:
+def parse_times(
+    values: Iterable[Any], pattern: str, restore_zeros: bool = True
+) -> pd.DatetimeIndex:
     """Read text or numbers by a strftime pattern, or by `ISO_8601`.
 
     A value that does not fit is NaT. A time with an offset is moved to UTC, and loses its zone.
+    `restore_zeros` reads the number 930 as 09:30. It suits a column that is known to hold times.
     """
     try:
-        texts = _as_texts(values, pattern)
+        texts = _as_texts(values, pattern) if restore_zeros else list(values)
         times = pd.to_datetime(texts, format=pattern.replace("%-", "%"), errors="coerce", utc=True)
     except (ValueError, re.error) as error:
         raise InputError(f"the format {pattern!r} cannot be used: {error}") from error

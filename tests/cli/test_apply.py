@@ -61,10 +61,10 @@ def test_a_model_fitted_in_python_reads_each_column_as_it_was_fitted(command):
         }
     )
     gi.RoughImputer().fit(frame).save("m")
-    Path("new.csv").write_text("code,flag,day,size\n7,false,,3\n,,,\n")
+    Path("new.csv").write_text("code,flag,day,size\n,,,\n7,false,,3\n")
     command("apply m new.csv -o out.csv")
     lines = Path("out.csv").read_text().splitlines()
-    assert lines[1:] == ["7,false,2024-01-02,3", "7,true,2024-01-02,1.25"]
+    assert lines[1:] == ["7,true,2024-01-02,1.25", "7,false,2024-01-02,3"]
 
 
 def test_a_model_fitted_on_an_array_matches_by_position(command):

@@ -21,7 +21,7 @@ from gpuimpute.settings import Setting, mentioned_as
 BELOW_THE_COMMAND = [
     path
     for folder in ("io", "jobs", "storage")
-    for path in (Path(gi.__file__).parent / folder).glob("*.py")
+    for path in (Path(gi.__file__).parent / folder).rglob("*.py")
     if path.name != "cluster.py"
 ]
 

@@ -100,7 +100,7 @@ def test_what_is_not_filled_is_named_and_fails_strict(command):
 
 
 def test_names_are_never_markup_or_control_codes(command):
-    Path("in.csv").write_text("[/bold]:smile:,\x1b[31mred\n1,2\n3,4\n,\n")
+    Path("in.csv").write_text("[/bold]:smile:,\x1b[31mred\n1,2\n,\n3,4\n")
     result = command("impute in.csv -o out.csv --method rough")
     assert "[/bold]:smile:" in result.out
     assert "\\x1b[31mred" in result.out

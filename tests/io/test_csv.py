@@ -78,9 +78,9 @@ def test_every_dialect_reads_the_same_and_changes_only_the_gaps(save, text, opti
 
 
 def test_observed_cells_are_written_as_typed(save):
-    text = "code,price,size,n\n007,1.50,1e3,+4\n012,2.25,2.5E-1, 5 \n{},{},{},{}\n"
+    text = "code,price,size,n\n007,1.50,1e3,+4\n{},{},{},{}\n012,2.25,2.5E-1, 5 \n"
     path = save(text.format("", "", "", ""))
-    assert read_table(path)["code"].to_pylist() == ["007", "012", None]
+    assert read_table(path)["code"].to_pylist() == ["007", None, "012"]
     filled = refill(path, {"code": "007", "price": 1.9, "size": 12.3456, "n": 4})
     assert filled.decode() == text.format("007", "1.90", "12.35", "4")
 
@@ -116,6 +116,11 @@ def test_observed_cells_are_written_as_typed(save):
         (["18 Oct 2024", "01 May 2024"], dt.date(2024, 3, 4), "04 Mar 2024"),
         (["01-May-24", "18-Oct-24"], dt.date(2024, 3, 4), "04-Mar-24"),
         (['"May 1, 2024"', '"June 18, 2024"'], dt.date(2024, 3, 4), '"March 4, 2024"'),
+        (["09:30", "17:05"], dt.time(8, 3, 40), "08:04"),
+        (["9:30:00", "17:05:10"], dt.time(8, 3, 40), "8:03:40"),
+        (["27:15", "-0:30"], dt.timedelta(hours=25), "25:00"),
+        (["100:00:00.50", "02:00:00"], dt.timedelta(seconds=-61.257), "-00:01:01.26"),
+        (["1:20", "1:40"], "1:20", "1:20"),
         (["2024/01/02"], dt.date(2024, 3, 4), "2024/03/04"),
         (["0001-01-01", "9999-12-31"], dt.date(1, 1, 2), "0001-01-02"),
         (["0001-01-01 00:00", "9999-12-31 23:59"], dt.datetime(9999, 12, 31), "9999-12-31 00:00"),
@@ -130,15 +135,15 @@ def test_a_fill_is_spelled_like_its_column(save, observed, fill, written):
 
 
 def test_flags_read_grouped_digits_and_local_dates(save):
-    text = "sum;day\n1.234,50;31.01.2024\n999,00;01.02.2024\n"
+    text = "sum;day;k\n1.234,50;31.01.2024;1\n999,00;01.02.2024;1\n"
     options = {"decimal": ",", "thousands": ".", "date_format": "%d.%m.%Y"}
-    path = save(text + ";\n")
-    assert read_table(path, ReadOptions(**options)).slice(0, 2).to_pydict() == {
+    path = save(text + ";;1\n")
+    assert read_table(path, ReadOptions(**options)).slice(0, 2).drop_columns("k").to_pydict() == {
         "sum": [1234.5, 999.0],
         "day": [dt.date(2024, 1, 31), dt.date(2024, 2, 1)],
     }
     filled = refill(path, {"sum": 1000.26, "day": dt.date(2024, 1, 31)}, **options)
-    assert filled.decode() == text + "1.000,30;31.01.2024\n"
+    assert filled.decode() == text + "1.000,30;31.01.2024;1\n"
 
 
 @pytest.mark.parametrize("seed", range(8))

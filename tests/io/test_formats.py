@@ -125,10 +125,11 @@ def test_refusals_name_their_cause(command, line, message):
     assert not list(Path().glob("out*"))
 
 
-@pytest.mark.parametrize(("module", "name"), [("openpyxl", "a.xlsx"), ("pyreadstat", "a.sav")])
+@pytest.mark.parametrize(("module", "name"), [("python_calamine", "xlsx"), ("pyreadstat", "sav")])
 def test_without_the_extra_the_message_names_it(command, monkeypatch, module, name):
     monkeypatch.setitem(sys.modules, module, None)
-    assert "gpuimpute[formats]" in command(f"impute penguins.csv -o {name}", status=2).err
+    Path(f"a.{name}").write_text("")
+    assert "gpuimpute[formats]" in command(f"impute a.{name} -o b.csv", status=2).err
 
 
 WRITERS = {

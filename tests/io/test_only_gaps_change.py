@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 pyreadstat, polars = pytest.importorskip("pyreadstat"), pytest.importorskip("polars")
-pytest.importorskip("openpyxl")
+pytest.importorskip("python_calamine")
 
 FORMATS = {
     "csv": (
@@ -19,6 +19,10 @@ FORMATS = {
         lambda path: pd.read_csv(path, dtype=str, keep_default_na=False),
     ),
     "parquet": (pd.DataFrame.to_parquet, lambda path: polars.read_parquet(path).to_pandas()),
+    "xlsx": (
+        lambda frame, path: frame.to_excel(path, index=False, engine="xlsxwriter"),
+        lambda path: pd.read_excel(path, engine="openpyxl", dtype=object),
+    ),
     "dta": (
         lambda frame, path: pyreadstat.write_dta(frame, path, version=14),
         lambda path: pd.read_stata(path, convert_dates=False),

@@ -1,324 +1,235 @@
-"""What the cells of a CSV file look like, counted for all its columns at once."""
+"""Count what the cells of a text file look like, for all its columns at once.
+
+The cells of a block are dictionary-encoded, so each distinct text is classified only once (see
+`forms`). `inference` then decides each column's type from the counts.
+"""
 
 from __future__ import annotations
 
-import re
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pandas.tseries.api import guess_datetime_format
 
 from gpuimpute.io.base import Expected
-from gpuimpute.io.delimited.records import Block
+from gpuimpute.io.delimited import forms
+from gpuimpute.io.delimited.block import TextBlock
+from gpuimpute.io.delimited.forms import MARKS, READS_WITH, Flags, Form, Numerals, are_markers
 from gpuimpute.io.options import ReadOptions
-from gpuimpute.io.styles import ISO_TIME, MAX_DECIMALS, ZONE, parse_times
+from gpuimpute.io.styles import MAX_DECIMALS, parse_pattern
 
-_SPACES, _UNITS = " \u00a0\u202f", "$€£¥₹%"
-_UNIT = f"[{_SPACES}]?[{_UNITS}][{_SPACES}]?"
-_PLAIN = r"^[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?$"
-_DRESSED = (
-    rf"^(?P<open>[-+\x{{2212}}(]?)(?P<prefix>(?:{_UNIT})?)(?P<sign>-?)"
-    rf"(?P<digits>[\d.,](?:[^\pL{_UNITS}()/:-]*\d)?(?:[eE][-+]?\d{{1,3}})?)"
-    rf"(?P<suffix>(?:{_UNIT})?)(?P<close>\)?)$"
-)
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL*"
-_DATE = (
-    rf"^(\pL+, )?(\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?[-/ ]?{_MONTH}[-/ ]?\d{{2,4}}"
-    rf"|{_MONTH} \d\d?,? \d{{4}})($|[ ,T].*:)"
-)
-_WORDS = {
-    "boolean": "(?i)^(true|false)$",
-    "code": "^[A-Z]{2}$",
-    "quantity": r"^[-+]?\d+([.,]\d+)? ?[\pL°/²³]{1,6}$",
-    "date": _DATE,
-}
-_MOST_PATTERNS, _EXAMPLES = 24, 50
-_FLOAT_DIGITS = 17
+# A form, or the strftime pattern that a date fits.
+FormOrPattern = Form | str
+
+# Each pattern is tried on every date in the file, so their number is capped.
+_MOST_PATTERNS = 24
+_N_DATE_EXAMPLES = 50
+# A column can have each of these as its type. The first cell that does not fit is remembered.
+_TYPES = (Form.NUMBER, *READS_WITH.values(), Form.BOOLEAN, Form.ISO_LOCAL, Form.ISO_ZONED)
+_TYPES += (Form.ELAPSED, Form.CLOCK)
 
 
 @dataclass(frozen=True)
 class Cell:
+    """A cell to show in a message. Rows and lines are counted from 1."""
+
     row: int
     line: int
     text: str
 
 
-class Survey:
-    """Gathered block by block. Each distinct text of a block is examined once.
+class Profile:
+    """What has been seen in the p columns of a file. Each dict of columns is keyed by position.
 
     Attributes
     ----------
+    n_observed : (p,) array
     counts : dict of (p,) arrays
-        The observed cells of each kind. The kinds "." and "," are the numbers that can be read
-        with that decimal mark, and a kind with "%" in it is the dates that fit that pattern.
-    misfits : dict
-        By kind and column, the first observed cell that is not of the kind.
+        The observed cells that have each form, or that fit each pattern.
+    misfits : dict of dicts
+        By form or pattern, and by column, the first observed cell that does not fit.
+    markers : dict of Counter
+        The gaps, by how they are spelled.
     decimals, padding : dict of (p,) arrays
         By decimal mark, the most decimals that are used, and the fewest that are typed.
-    n_distinct : (2, p) array
-        The most distinct words, and numbers, in one block.
+    n_whole_digits, n_words, n_numbers : (p,) arrays
+        The most digits in front of a mark, and the most distinct words and numbers in one block.
     quoted, na_quoted : (p,) bool arrays
         Whether the first value, and the first NA, is typed in quotes that it does not need.
+    has_kept_words : (p,) bool array
+    units : dict of dicts
+        For each prefix and suffix of a column's decorated numbers, the longest digits it has.
+    dates : dict of lists
+        Some of a column's dates that are not ISO 8601.
+    examples : dict of dicts
+        By form and column, the first boolean, and the longest time.
+    patterns : dict
+        Its keys are the date patterns that are tried: `given_patterns`, and then the guesses.
     """
 
     def __init__(self, names: list[str], options: ReadOptions, expected: Expected) -> None:
-        self.names, self.options, self.n_rows, p = names, options, 0, len(names)
-        self.counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(p, np.int64))
-        self.misfits: dict[str, dict[int, Cell]] = defaultdict(dict)
+        self.names, self.options, self.n_rows = names, options, 0
+        p = len(names)
+        self.n_observed, self.n_whole_digits, self.n_words, self.n_numbers = np.zeros((4, p), int)
+        self.counts: dict[FormOrPattern, np.ndarray] = defaultdict(lambda: np.zeros(p, int))
+        self.misfits: dict[FormOrPattern, dict[int, Cell]] = defaultdict(dict)
         self.markers: dict[int, Counter[str]] = defaultdict(Counter)
-        self.decimals = {mark: np.zeros(p, np.int64) for mark in ".,"}
-        self.padding = {mark: np.full(p, MAX_DECIMALS) for mark in ".,"}
-        self.whole_digits, self.n_distinct = np.zeros(p, np.int64), np.zeros((2, p), np.int64)
+        self.decimals = {mark: np.zeros(p, int) for mark in MARKS}
+        self.padding = {mark: np.full(p, MAX_DECIMALS) for mark in MARKS}
         self.quoted, self.na_quoted = np.zeros((2, p), bool)
-        self.dress: dict[int, dict[tuple[str, str], str]] = defaultdict(dict)  # with an example
-        self.examples: dict[int, list[str]] = {}  # of dates, and of true or false
-        self.longest_time: dict[int, str] = {}
+        # A fit must allow for a column's own kept words even if only later rows will hold them.
+        # A word that is kept under "*" counts only where it is met.
+        own = options.own_kept if expected is None else {}
+        self.has_kept_words = np.array([n in own and bool(options.kept_words(n)) for n in names])
+        self.units: dict[int, dict[tuple[str, str], str]] = defaultdict(dict)
+        self.dates: dict[int, list[str]] = {}
+        self.examples: dict[Form, dict[int, str]] = defaultdict(dict)
         known = [options.date_format, *(style.pattern for style in (expected or {}).values())]
         self.given_patterns = list(dict.fromkeys(filter(None, known)))
         self.patterns = dict.fromkeys(self.given_patterns)
-        self._by_markers: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._columns_by_markers: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._columns_by_kept_words: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for position, name in enumerate(names):
-            self._by_markers[options.markers(name)].append(position)
+            self._columns_by_markers[options.markers(name)].append(position)
+            if words := options.kept_words(name):
+                self._columns_by_kept_words[words].append(position)
 
-    def add(self, block: Block) -> None:
+    def add(self, block: TextBlock) -> None:
+        """Count one more block of rows."""
         if not len(block.lines):
             return
-        coded = pa.concat_arrays(block.cells).dictionary_encode()
-        texts = pc.utf8_trim_whitespace(coded.dictionary)
-        codes = coded.indices.to_numpy().reshape(len(self.names), -1)
-        self._note_gaps(block, texts, codes := codes.copy())
-        # From here on, a gap has the code of an added text that is of no kind.
-        texts, observed = pa.concat_arrays([texts, pa.array([""])]), codes < len(texts)
-        fresh = np.flatnonzero(observed.any(axis=1) & (self.counts["observed"] == 0))
-        self.quoted[fresh] = block.are_quoted(observed[fresh].argmax(axis=1), fresh)
-        self.counts["observed"] += observed.sum(axis=1)
+        texts, codes = self._encode(block)
+        is_observed = codes < len(texts) - 1
+        first_seen = np.flatnonzero(is_observed.any(axis=1) & (self.n_observed == 0))
+        first_rows = is_observed[first_seen].argmax(axis=1)
+        self.quoted[first_seen] = block.are_quoted(first_rows, first_seen)
+        self.n_observed += is_observed.sum(axis=1)
 
-        kinds = self._note_numbers(texts, codes)
-        word = ~kinds["number"]
-        kinds |= {kind: _matches(texts, pattern, word) for kind, pattern in _WORDS.items()}
-        kinds |= self._note_times(texts, codes, word, kinds["date"])
-        for j in _columns_with(kinds["boolean"], codes):
-            self.examples.setdefault(
-                j, [texts[codes[j, kinds["boolean"][codes[j]].argmax()]].as_py()]
-            )
-        for kind, fits in kinds.items():
+        numerals = Numerals(texts, self.options.thousands)
+        flags = numerals.flags | forms.word_forms(texts, ~numerals.flags[Form.NUMBER])
+        self._note_digits(numerals, codes)
+        self._note_units(numerals, codes)
+        self._note_distinct(flags[Form.NUMBER], codes)
+        self._note_examples(texts, flags, codes)
+        tried: list[tuple[FormOrPattern, np.ndarray]] = [*flags.items()]
+        tried += self._try_patterns(texts, flags).items()
+        for form, fits in tried:
             found = fits[codes] if fits.any() else np.zeros(codes.shape, bool)
-            self.counts[kind] += np.count_nonzero(found, axis=1)
-            if kind in (".", ",", "number", "boolean", "time", "zoned") or "%" in kind:
-                self._note_misfits(kind, observed & ~found, block, texts, codes)
-        ranked = np.sort(codes, axis=1)
-        first = np.diff(ranked, axis=1, prepend=-1).astype(bool) & (ranked < len(texts) - 1)
-        n_numbers = np.count_nonzero(first & kinds["number"][ranked], axis=1)
-        np.maximum(self.n_distinct, [first.sum(axis=1) - n_numbers, n_numbers], out=self.n_distinct)
+            self.counts[form] += np.count_nonzero(found, axis=1)
+            if form in _TYPES or form in self.patterns:
+                self._note_misfits(form, is_observed & ~found, block, texts, codes)
         self.n_rows += len(block.lines)
 
-    def _note_gaps(self, block: Block, texts: pa.Array, codes: np.ndarray) -> None:
-        """Count the gaps by their spelling, and give them the code `len(texts)`."""
-        gaps = np.zeros(codes.shape, bool)
-        for markers, positions in self._by_markers.items():
-            gaps[positions] = np.asarray(are_markers(texts, markers, self.options))[
-                codes[positions]
-            ]
-        columns, rows = np.nonzero(gaps)
-        pairs = columns * len(texts) + codes[gaps]
-        pairs, firsts, counts = np.unique(pairs, return_index=True, return_counts=True)
-        spellings, fresh = texts.take(pairs % len(texts)).to_pylist(), []
+    def _encode(self, block: TextBlock) -> tuple[pa.Array, np.ndarray]:
+        """The block's distinct texts, and each cell's index among them, as (p, n_rows).
+
+        The last text is empty. It stands for the gaps and the kept words, which have no type.
+        """
+        encoded = pa.concat_arrays(block.cells).dictionary_encode()
+        texts = pc.utf8_trim_whitespace(encoded.dictionary)
+        codes = encoded.indices.to_numpy().reshape(len(self.names), -1).copy()
+        is_gap = np.zeros(codes.shape, bool)
+        for markers, positions in self._columns_by_markers.items():
+            is_marker = np.asarray(are_markers(texts, markers, self.options.decimal_mark))
+            is_gap[positions] = is_marker[codes[positions]]
+        self._note_gaps(block, texts, codes, is_gap)
+        for words, positions in self._columns_by_kept_words.items():
+            is_kept = np.asarray(pc.is_in(texts, pa.array(words)))[codes[positions]]
+            self.has_kept_words[positions] |= is_kept.any(axis=1)
+            is_gap[positions] |= is_kept
+        codes[is_gap] = len(texts)
+        return pa.concat_arrays([texts, pa.array([""])]), codes
+
+    def _note_gaps(
+        self, block: TextBlock, texts: pa.Array, codes: np.ndarray, is_gap: np.ndarray
+    ) -> None:
+        columns, rows = np.nonzero(is_gap)
+        column_and_text = columns * len(texts) + codes[is_gap]
+        pairs, firsts, counts = np.unique(column_and_text, return_index=True, return_counts=True)
+        spellings, first_nas = texts.take(pairs % len(texts)).to_pylist(), []
         for first, text, count in zip(firsts.tolist(), spellings, counts.tolist(), strict=True):
             own = self.markers[int(columns[first])]
-            fresh += [first] * (text == "NA" and text not in own)
+            if text == "NA" and text not in own:
+                first_nas.append(first)
             own[text] += count
-        self.na_quoted[columns[fresh]] = block.are_quoted(rows[fresh], columns[fresh])
-        codes[gaps] = len(texts)
+        self.na_quoted[columns[first_nas]] = block.are_quoted(rows[first_nas], columns[first_nas])
+
+    def _note_digits(self, numerals: Numerals, codes: np.ndarray) -> None:
+        for mark in MARKS:
+            most = numerals.decimals_used(mark)[codes].max(axis=1).clip(max=MAX_DECIMALS)
+            fewest = numerals.decimals_typed(mark)[codes].min(axis=1)
+            self.decimals[mark] = np.maximum(self.decimals[mark], most)
+            self.padding[mark] = np.minimum(self.padding[mark], fewest)
+        longest = numerals.n_whole.astype(np.int32)[codes].max(axis=1)
+        self.n_whole_digits = np.maximum(self.n_whole_digits, longest)
+
+    def _note_units(self, numerals: Numerals, codes: np.ndarray) -> None:
+        for position, own in _by_column(numerals.flags[Form.DECORATED], codes):
+            parts = (numerals.prefixes, numerals.suffixes, numerals.digits)
+            units = self.units[position]
+            for prefix, suffix, digits in zip(
+                *(p.take(own).to_pylist() for p in parts), strict=True
+            ):
+                units[prefix, suffix] = max(units.get((prefix, suffix), ""), digits, key=len)
+
+    def _note_distinct(self, is_number: np.ndarray, codes: np.ndarray) -> None:
+        ranked, gap_code = np.sort(codes, axis=1), len(is_number) - 1
+        is_new = np.diff(ranked, axis=1, prepend=-1).astype(bool) & (ranked != gap_code)
+        n_numbers = np.count_nonzero(is_new & is_number[ranked], axis=1)
+        self.n_numbers = np.maximum(self.n_numbers, n_numbers)
+        self.n_words = np.maximum(self.n_words, is_new.sum(axis=1) - n_numbers)
+
+    def _note_examples(self, texts: pa.Array, flags: Flags, codes: np.ndarray) -> None:
+        for position, own in _by_column(flags[Form.BOOLEAN], codes, distinct=False):
+            self.examples[Form.BOOLEAN].setdefault(position, texts[own[0]].as_py())
+        lengths = forms.lengths(texts)
+        for form in (Form.ISO_LOCAL, Form.ISO_ZONED, Form.ELAPSED):
+            known = self.examples[form]
+            for position, own in _by_column(flags[form], codes, distinct=False):
+                longest = texts[own[lengths[own].argmax()]].as_py()
+                known[position] = max(known.get(position, ""), longest, key=len)
+        for position, own in _by_column(flags[Form.DATE_LIKE], codes):
+            if position not in self.dates:
+                step = -(-len(own) // _N_DATE_EXAMPLES)
+                self.dates[position] = texts.take(own[::step]).to_pylist()
+                if len(self.patterns) < _MOST_PATTERNS:
+                    self.patterns |= dict.fromkeys(forms.guess_patterns(self.dates[position][0]))
+
+    def _try_patterns(self, texts: pa.Array, flags: Flags) -> dict[str, np.ndarray]:
+        """Which texts fit each pattern. A guess is only tried on what looks like a date."""
+        found = {}
+        for pattern in self.patterns:
+            is_given = pattern in self.given_patterns
+            among = forms.lengths(texts) > 0 if is_given else flags[Form.DATE_LIKE]
+            found[pattern] = among.copy()
+            found[pattern][among] = parse_pattern(texts.filter(among), pattern).is_valid()
+        return found
 
     def _note_misfits(
-        self, kind: str, misfits: np.ndarray, block: Block, texts: pa.Array, codes: np.ndarray
-    ) -> None:
-        known = self.misfits[kind]
-        columns = np.setdiff1d(np.flatnonzero(misfits.any(axis=1)), list(known))
-        rows = misfits.argmax(axis=1)[columns]
-        found = texts.take(codes[columns, rows]).to_pylist()
-        places = zip(
-            (self.n_rows + rows + 1).tolist(), block.lines[rows].tolist(), found, strict=True
-        )
-        known.update(zip(columns.tolist(), (Cell(*place) for place in places), strict=True))
-
-    def _note_numbers(self, texts: pa.Array, codes: np.ndarray) -> dict[str, np.ndarray]:
-        plain = _matches(texts, _PLAIN, np.ones(len(texts), bool))
-        dressed = _matches(texts, _DRESSED, ~plain)
-        parts = pc.extract_regex(texts.filter(dressed), _DRESSED)
-        field = dict(zip(parts.type.names, parts.flatten(), strict=True))
-        signs = pc.binary_join_element_wise(field["open"], field["sign"], field["close"], "")
-        digits = pc.if_else(
-            pc.match_substring_regex(signs, r"^([^()]?|\(\))$"), field["digits"], ""
-        )
-        digits = pc.replace_with_mask(pc.ascii_ltrim(texts, "+-"), dressed, digits)
-        digits = pc.if_else(plain | dressed, digits, "")
-
-        scientific = _contain(digits, "e") | _contain(digits, "E")
-        mantissas, exponents = digits, np.zeros(len(texts), np.int64)
-        if scientific.any():
-            halves = pc.split_pattern(pc.ascii_lower(digits), "e")
-            powers = pc.ascii_ltrim(pc.list_element(halves.filter(scientific), 1), "+")
-            mantissas = pc.list_element(halves, 0)
-            exponents[scientific] = powers.cast(pa.int64())
-        heads = pc.ascii_rtrim(mantissas, "0123456789")
-        last = {mark: np.asarray(pc.ends_with(heads, mark)) for mark in ".,"}
-        marked, length = last["."] | last[","], _lengths(mantissas)
-        typed = marked * (length - _lengths(heads))
-        used = marked * (_lengths(pc.ascii_rtrim(mantissas, "0")) - _lengths(heads)) - exponents
-        whole = length - typed - marked + exponents
-
-        kinds = {"number": plain.copy(), "fraction .": last["."], "fraction ,": last[","]}
-        for mark, other in (".,", ",."):
-            group = re.escape(self.options.thousands or f"{other}'\u2019{_SPACES}")
-            pattern = (
-                rf"^(([1-9]\d{{0,2}}([{group}]\d{{3}})+|[1-9]\d?(,\d\d)+,\d{{3}}|\d+)([{mark}]\d*)?"
-                rf"|[{mark}]\d+)([eE][-+]?\d+)?$"
-            )
-            surely = plain & ~last[other]
-            kinds[mark] = surely | _matches(
-                digits, pattern, dressed | (plain & ~surely & (typed == 3))
-            )
-            kinds["number"] |= kinds[mark]
-            most = np.where(last[other], 0, used).astype(np.int32)[codes].max(axis=1)
-            fewest = np.where(kinds[mark] & ~scientific, typed * last[mark], MAX_DECIMALS)
-            self.decimals[mark] = np.maximum(self.decimals[mark], most).clip(max=MAX_DECIMALS)
-            self.padding[mark] = np.minimum(
-                self.padding[mark], fewest.astype(np.int32)[codes].min(axis=1)
-            )
-        self.whole_digits = np.maximum(self.whole_digits, whole.astype(np.int32)[codes].max(axis=1))
-        self._note_dress(field, dressed, dressed & kinds["number"], codes)
-
-        long = plain & ~scientific & (whole + used > 15)
-        lead = np.asarray(pc.starts_with(digits, "0")) & (length > 1)
-        return kinds | {
-            "dressed": dressed & kinds["number"],
-            "scientific": scientific,
-            "zero padded": lead & ~marked & ~scientific,
-            "too long": _those(
-                texts, long & ~marked & (whole > 18), lambda t: not -(2**63) <= int(t) < 2**63
-            ),
-            "inexact": _inexact(digits, long, whole),
-        }
-
-    def _note_dress(
         self,
-        field: dict[str, pa.Array],
-        dressed: np.ndarray,
-        numbers: np.ndarray,
+        form: FormOrPattern,
+        is_misfit: np.ndarray,
+        block: TextBlock,
+        texts: pa.Array,
         codes: np.ndarray,
     ) -> None:
-        """Note what surrounds each column's numbers, with the longest digits that it does."""
-        places = np.cumsum(dressed) - 1
-        for j in _columns_with(numbers, codes):
-            own = places[np.unique(codes[j][numbers[codes[j]]])]
-            parts = (field[name].take(own).to_pylist() for name in ("prefix", "suffix", "digits"))
-            for prefix, suffix, digits in zip(*parts, strict=True):
-                known = self.dress[j].get((prefix, suffix), "")
-                self.dress[j][prefix, suffix] = max(known, digits, key=len)
-            bare = (field["prefix"].take(own), field["suffix"].take(own))
-            with_unit = np.zeros(len(dressed), bool)
-            with_unit[np.flatnonzero(dressed)[own]] = (_lengths(bare[0]) + _lengths(bare[1])) > 0
-            self.counts["unit"][j] += np.count_nonzero(with_unit[codes[j]])
-
-    def _note_times(
-        self, texts: pa.Array, codes: np.ndarray, word: np.ndarray, dates: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        iso = _matches(texts, ISO_TIME, word)
-        dates &= ~iso
-        zoned, fine = _matches(texts, ZONE, iso), _matches(texts, r"\.\d{7}", iso)
-        for zone, unit in [(zone, unit) for zone in (None, "UTC") for unit in ("us", "ns")]:
-            these = iso & (zoned == bool(zone)) & (fine == (unit == "ns"))
-            iso[these] = _castable(texts.filter(these), pa.timestamp(unit, zone))
-        lengths = _lengths(texts) * iso
-        for j in _columns_with(iso, codes):
-            longest = texts[codes[j, lengths[codes[j]].argmax()]].as_py()
-            self.longest_time[j] = max(self.longest_time.get(j, ""), longest, key=len)
-        for j in _columns_with(dates, codes):
-            if j not in self.examples:
-                own = np.unique(codes[j][dates[codes[j]]])
-                self.examples[j] = texts.take(own[:: -(-len(own) // _EXAMPLES)]).to_pylist()
-                if len(self.patterns) < _MOST_PATTERNS:
-                    self.patterns |= dict.fromkeys(_guess_patterns(self.examples[j][0]))
-        kinds = {"time": iso & ~zoned, "zoned": iso & zoned}
-        for pattern in self.patterns:
-            among = _lengths(texts) > 0 if pattern in self.given_patterns else dates
-            kinds[pattern] = among.copy()
-            kinds[pattern][among] = parse_times(texts.filter(among), pattern).is_valid()
-        return kinds
+        known = self.misfits[form]
+        columns = np.setdiff1d(np.flatnonzero(is_misfit.any(axis=1)), list(known))
+        rows = is_misfit.argmax(axis=1)[columns]
+        numbers, lines = (self.n_rows + rows + 1).tolist(), block.lines[rows].tolist()
+        cells = map(Cell, numbers, lines, texts.take(codes[columns, rows]).to_pylist())
+        known.update(zip(columns.tolist(), cells, strict=True))
 
 
-def are_markers(texts: pa.Array, markers: Sequence[str], options: ReadOptions) -> pa.Array:
-    """Which trimmed cells are gaps. A marker that is a number matches it however it is spelled."""
-    found = pc.is_in(texts, pa.array(markers))
-    if values := [float(m) for each in markers if re.match(_PLAIN, m := each.replace(",", "."))]:
-        grouping = r"\." if options.decimal_mark == "," else ","
-        codes_or_grouped = pc.match_substring_regex(texts, rf"^0\d+$|{grouping}\d{{3}}$")
-        texts = pc.ascii_ltrim(pc.replace_substring(texts, ",", "."), "+")
-        numeric = pc.and_not(pc.match_substring_regex(texts, _PLAIN), codes_or_grouped)
-        numbers = pc.if_else(numeric, texts, None).cast(pa.float64())
-        found = pc.or_(found, pc.is_in(numbers, pa.array(values)))
-    return found
-
-
-def _guess_patterns(text: str) -> list[str]:
-    """The ways to read a date, by pandas' guesser. It takes no year of two digits."""
-    text, n_short = re.subn(
-        r"^(\d\d?(?:[/.]\d\d?[/.]|[-/ ]?[A-Za-z]+[-/ ]?))(\d\d)\b", r"\g<1>20\2", text
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        guesses = [guess_datetime_format(text, dayfirst=first) for first in (True, False)]
-    # Nobody writes the day between the year and the month, or the month first with dots.
-    guesses = [each for each in guesses if each and not re.match(r"%Y.%d|%m\.", each)]
-    guesses = [each.replace("%Y", "%y") if n_short else each for each in guesses]
-    return [re.sub("%[bB]", month, each) for each in guesses for month in ("%b", "%B")]
-
-
-def _columns_with(flags: np.ndarray, codes: np.ndarray) -> list[int]:
-    return np.flatnonzero(flags[codes].any(axis=1)).tolist() if flags.any() else []
-
-
-def _lengths(texts: pa.Array) -> np.ndarray:
-    return np.asarray(pc.binary_length(texts))
-
-
-def _contain(texts: pa.Array, part: str) -> np.ndarray:
-    return np.asarray(pc.match_substring(texts, part))
-
-
-def _matches(texts: pa.Array, pattern: str, among: np.ndarray) -> np.ndarray:
-    fits = np.zeros(len(texts), bool)
-    fits[among] = pc.match_substring_regex(texts.filter(among), pattern)
-    return fits
-
-
-def _those(texts: pa.Array, among: np.ndarray, test: Callable[[str], bool]) -> np.ndarray:
-    fits = among.copy()
-    fits[among] = [len(text) > 99 or test(text) for text in texts.filter(among).to_pylist()]
-    return fits
-
-
-def _inexact(digits: pa.Array, long: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """The `long` numbers that float64 would round."""
-    significant = np.zeros(len(digits), np.int64)
-    bare = pc.replace_substring(digits.filter(long), ".", "")
-    significant[long] = _lengths(pc.ascii_trim(bare, "0"))
-    large = _those(digits, long & (whole > 15), lambda t: int(float(t)) != int(t.split(".")[0]))
-    return large | (significant > _FLOAT_DIGITS)
-
-
-def _castable(texts: pa.Array, wanted: pa.DataType) -> np.ndarray:
-    """Which of the texts convert. Arrow fails whole arrays, so bisect."""
-    with suppress(pa.ArrowInvalid):
-        texts.cast(wanted)
-        return np.ones(len(texts), bool)
-    if (half := len(texts) // 2) == 0:
-        return np.zeros(1, bool)
-    return np.concatenate([_castable(texts[:half], wanted), _castable(texts[half:], wanted)])
+def _by_column(
+    flags: np.ndarray, codes: np.ndarray, distinct: bool = True
+) -> list[tuple[int, np.ndarray]]:
+    """Each column that has a flagged text, with the codes of those: distinct, or row by row."""
+    if not flags.any():
+        return []
+    is_flagged = flags[codes]
+    positions = np.flatnonzero(is_flagged.any(axis=1)).tolist()
+    found = [(position, codes[position, is_flagged[position]]) for position in positions]
+    return [(position, np.unique(own) if distinct else own) for position, own in found]

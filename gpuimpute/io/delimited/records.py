@@ -3,7 +3,6 @@
 import codecs
 import csv
 import io
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,46 +17,39 @@ import pyarrow.csv
 
 from gpuimpute.errors import InputError
 from gpuimpute.io.access import READ_FAILURES, open_bytes, reason
-from gpuimpute.io.delimited.dialect import BLANK, HEAD_LINES, find_dialect, unique_names
+from gpuimpute.io.delimited.block import TextBlock
+from gpuimpute.io.delimited.dialect import (
+    BLANK,
+    HEAD_LINES,
+    MOST_NOTES,
+    count_footer_lines,
+    find_dialect,
+    unique_names,
+)
+from gpuimpute.io.limits import open_lines
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.settings import mention
 from gpuimpute.table.limits import MAX_COLUMNS, check_limit
 
 BOM = "\ufeff"
 MAX_CELL_LENGTH = 2**26
-MOST_NOTES = 20  # lines of a footer
-
-_CREDIT = re.compile(r'(?i)"?(data )?(sources?|notes?) ?:')
-_REMARK = re.compile(r'"?[*#©]|.*[^\W\d]: ')
 
 
 @dataclass
-class Block:
+class CsvBlock(TextBlock):
     """Consecutive records of a CSV file.
 
     Attributes
     ----------
     records : string array, (n_records,)
-        The text of each record with its line end, blank lines included.
+        The text of each record with its line end. A short row has gained its last separators.
     is_row : bool array, (n_records,)
-        False for blank lines and for a footer.
-    lines : int array, (n_rows,)
-        The line of the file on which each row starts, from 1.
-    cells : list of string arrays, (n_rows,) each
-        The columns, without their quotes.
-    short : list of int
-        The lines of rows that ended early. Their records have gained the separators.
-    footer : str
-        The first line of the notes below the table.
+        False for blank lines, and for what lies below the table.
     """
 
     sep: str
     records: pa.Array
     is_row: np.ndarray
-    lines: np.ndarray
-    cells: list[pa.Array]
-    short: Sequence[int] = ()
-    footer: str = ""
 
     @cached_property
     def _bodies(self) -> pa.Array:
@@ -82,6 +74,7 @@ class Block:
 
     def are_quoted(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Whether these cells are typed in quotes that they do not need."""
+        # Only the records that are asked about are split into pieces.
         distinct, rows = np.unique(rows, return_inverse=True)
         records = self.records.take(np.flatnonzero(self.is_row)[distinct])
         if not pc.any(pc.match_substring(records, '"')).as_py():
@@ -89,7 +82,7 @@ class Block:
         places = np.arange(len(self.cells))[:, None] * len(self.lines) + distinct
         cells, n = pa.concat_arrays(self.cells).take(places.ravel()), len(distinct)
         split = [cells[start : start + n] for start in range(0, len(cells), n)]
-        few = Block(self.sep, records, np.ones(n, bool), distinct, split)
+        few = CsvBlock(distinct, split, self.sep, records, np.ones(n, bool))
         typed = pc.starts_with(few._pieces.values.take(few._spans[0][columns, rows]), '"')
         needed = _need_quotes(cells.take(columns * n + rows), self.sep)
         return np.asarray(pc.and_not(typed, needed))
@@ -115,6 +108,11 @@ class Block:
         return str(pc.binary_join(whole, "")[0].as_py())
 
     def _replace(self, fills: Mapping[int, tuple[np.ndarray, pa.Array]]) -> pa.Array:
+        """The records without their line ends, joined again from their pieces and the fills.
+
+        `picks` says which text stands in the place of each piece. A gap that spans several pieces,
+        because it holds a quoted separator, keeps only the first.
+        """
         texts, (starts, sizes) = [self._pieces.values], self._spans
         picks = np.arange(len(texts[0]))
         kept, end = np.ones(len(picks), bool), len(picks)
@@ -143,79 +141,108 @@ def quote(texts: pa.Array, sep: str, always: bool = False) -> pa.Array:
 class CsvFile:
     """The dialect and header of a CSV file, which can then be read any number of times.
 
-    Parameters
-    ----------
-    text : str, optional
-        The content, if it is not to be read from `url`.
-
     Attributes
     ----------
-    preamble, header : str
-        The text above the header, and the header's own (empty if the file has none).
+    preamble : str
+        The text above the header.
+    header : list of str
+        The text of the header's rows. It is empty if the file has none.
+    header_tail : str
+        The separator that the header lacks, if every row ends in one.
     names : list of str
         Column names, made unique.
     """
 
-    def __init__(self, url: str, label: str, options: ReadOptions, text: str | None = None) -> None:
-        self.url, self.label, self.options, self._text = url, label, options, text
+    def __init__(self, url: str, label: str, options: ReadOptions) -> None:
+        self.url, self.label, self.options = url, label, options
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_LENGTH))
+        self._encoding = self._exact_encoding()
+        self._short_lines, self._below = list[int](), list[str]()
         with self._open() as file:
-            above = list(islice(file, options.skip_rows))
-            while (line := file.readline()) and not line.strip(BLANK + BOM):
-                above.append(line)
-            if not line:
-                rest = (
-                    f" below {mention('skip_rows')} {options.skip_rows}"
-                    if options.skip_rows
-                    else ""
-                )
-                raise InputError(f"{label} is empty{rest}.")
-            if "\0" in line:
-                raise InputError(
-                    f"{label} is not {options.encoding} text: it holds NUL bytes. "
-                    f"If it is UTF-16, pass {mention('encoding')} utf-16-le or utf-16-be."
-                )
+            above, line = self._skip_to_first_line(file)
             bom = BOM if line.startswith(BOM) else ""
             head = [line.removeprefix(BOM), *islice(file, HEAD_LINES)]
-            titled = options.header and not options.skip_rows
-            dialect = find_dialect(head, options.sep, titled=titled, label=label)
+            may_have_title = options.header and not options.skip_rows
+            dialect = find_dialect(head, options.sep, titled=may_have_title, label=label)
             self.sep, self.n_title_lines = dialect.sep, dialect.n_above
             title, head = head[: dialect.n_above], head[dialect.n_above :] or [""]
             n_above = len(above) + len(title)
-            first = self._join_quoted(head[:1], chain(head[1:], file), n_above + 1)
-        cells = next(csv.reader(first[0], delimiter=self.sep))
+            top, heights = self._first_records(chain(head, file), n_above + 1)
+        cells = next(csv.reader(top[:1], delimiter=self.sep))
         check_limit(len(cells), MAX_COLUMNS, "the table has {} columns", "pass fewer at a time")
         self.preamble, self._bom = "".join([*above, bom, *title]), "" if title else bom
-        self.header, self.header_line = first[0][0] if options.header else "", n_above + 1
-        self._lines_above = n_above + (int(first[1][0]) if options.header else 0)
+        self.header = top if options.header else []
+        self._lines_above = n_above + (heights if options.header else 0)
         if options.header:
             self.names = unique_names([""] * dialect.n_before + cells + [""] * dialect.n_after)
             self.header_tail = self.sep * dialect.n_after
         else:
-            self.names = [
-                f"V{j + 1}" for j in range(max(map(len, csv.reader(head, delimiter=self.sep))))
-            ]
+            width = max(map(len, csv.reader(head, delimiter=self.sep)))
+            self.names = [f"V{position + 1}" for position in range(width)]
+
+    def _exact_encoding(self) -> str:
+        """An encoding that keeps the file's byte order, and reads its mark as a character."""
+        encoding = codecs.lookup(self.options.encoding).name
+        if encoding not in ("utf-16", "utf-32"):
+            return encoding.removesuffix("-sig")
+        with open_bytes(self.url) as raw:
+            start = raw.read(4)
+        ordered = (f"{encoding}-{order}" for order in ("le", "be"))
+        return next((each for each in ordered if start.startswith(BOM.encode(each))), encoding)
+
+    def _skip_to_first_line(self, file: IO[str]) -> tuple[list[str], str]:
+        """The lines that are skipped or blank, and the first line after them."""
+        options = self.options
+        above = list(islice(file, options.skip_rows))
+        while (line := file.readline()) and not line.strip(BLANK + BOM):
+            above.append(line)
+        if not line:
+            where = f" below {mention('skip_rows', options.skip_rows)}" if options.skip_rows else ""
+            raise InputError(f"{self.label} is empty{where}.")
+        if "\0" in line:
+            raise InputError(
+                f"{self.label} is not {options.encoding} text: it holds NUL bytes. "
+                f"If it is UTF-16, pass {mention('encoding')} utf-16-le or utf-16-be."
+            )
+        return above, line
+
+    def _first_records(self, lines: Iterator[str], first_line: int) -> tuple[list[str], int]:
+        """As many records as the header has rows, and the number of lines that they take."""
+        records, n_lines = list[str](), 0
+        for line in islice(lines, self.options.header_rows):
+            (record,), heights = self._join_quoted([line], lines, first_line + n_lines)
+            records.append(record)
+            n_lines += int(heights[0])
+        return records, n_lines
 
     @contextmanager
     def _open(self) -> Iterator[IO[str]]:
-        encoding = self.options.encoding
-        if self._text is not None:
-            yield io.StringIO(self._text, newline="")
-            return
         try:
-            with open_bytes(self.url) as raw:
-                yield io.TextIOWrapper(raw, encoding, newline="")
+            with open_lines(self.url, self.label) as raw:
+                yield io.TextIOWrapper(raw, self._encoding, newline="")
         except UnicodeError as error:
+            flag = mention("encoding")
             raise InputError(
-                f"{self.label} is not {encoding} text. Name its encoding, as in "
-                f"{mention('encoding')} cp1252 (Western Windows) or {mention('encoding')} utf-16."
+                f"{self.label} is not {self.options.encoding} text. Name its encoding, as in "
+                f"{flag} cp1252 (Western Windows) or {flag} utf-16."
             ) from error
         except READ_FAILURES as error:
             raise InputError(f"Cannot read {self.label}: {reason(error)}.") from error
 
     def encoder(self) -> codecs.IncrementalEncoder:
         """Turns text back into this file's encoding."""
-        return codecs.getincrementalencoder(self.options.encoding)()
+        return codecs.getincrementalencoder(self._encoding)()
+
+    def doubts(self) -> Iterator[str]:
+        if self._short_lines:
+            yield (
+                f"{len(self._short_lines):,} row(s) of {self.label} end early, first at line "
+                f"{self._short_lines[0]}. Their last cells are read as gaps."
+            )
+        if notes := [text for text in map(self._content, self._below) if text]:
+            yield f"The notes below the table, from {notes[0][:60]!r}, are not read as rows."
+        elif n_empty := sum(self.sep in text for text in self._below):
+            yield f"The {n_empty:,} empty row(s) at the end of {self.label} are not filled."
 
     def _join_quoted(
         self, lines: list[str], following: Iterator[str], first_line: int
@@ -244,54 +271,73 @@ class CsvFile:
             lines = ["".join(lines[ends[k] : ends[k + 1]]) for k in range(len(ends) - 1)]
         return lines, np.diff(ends)
 
-    def blocks(self, n_characters: int) -> Iterator[Block]:
+    def blocks(self, n_characters: int) -> Iterator[CsvBlock]:
         """Read the records below the header, about `n_characters` at a time."""
+        self._short_lines = []
         with self._open() as file:
             for _ in range(self._lines_above):
                 file.readline()
             if not self.header:
                 file.read(len(self._bom))
-            line, ahead = self._lines_above + 1, list(islice(file, MOST_NOTES))
+            line, (ahead, _) = self._lines_above + 1, self._look_ahead(file)
             while ahead and line <= (self.options.most_rows or line):
-                # The last block has all the lines of a footer.
                 texts = ahead + file.readlines(n_characters)
-                ahead, heights = list(islice(file, MOST_NOTES)), None
-                if len(ahead) < MOST_NOTES:
+                ahead, is_end = self._look_ahead(file)
+                if is_end:
                     texts, ahead = texts + ahead, []
+                heights = np.ones(len(texts), np.int64)
                 if any('"' in text for text in texts):
-                    following = chain(rest := iter(ahead), file)
-                    texts, heights = self._join_quoted(texts, following, line)
-                    ahead = [*rest] or list(islice(file, MOST_NOTES))
-                heights = np.ones(len(texts), np.int64) if heights is None else heights
+                    unread = iter(ahead)
+                    texts, heights = self._join_quoted(texts, chain(unread, file), line)
+                    ahead = list(unread) or self._look_ahead(file)[0]
                 yield self._block(texts, line + np.cumsum(heights) - heights, is_last=not ahead)
                 line += int(heights.sum())
 
-    def _block(self, texts: list[str], lines: np.ndarray, is_last: bool) -> Block:
-        records, short = pa.array(texts, pa.string()), []
+    def _look_ahead(self, file: IO[str]) -> tuple[list[str], bool]:
+        """Read enough lines that the last block holds a whole footer. Say if the file has ended."""
+        lines, n_with_content = [], 0
+        for line in file:
+            lines.append(line)
+            n_with_content += bool(self._content(line))
+            if n_with_content > MOST_NOTES:
+                return lines, False
+        return lines, True
+
+    def _content(self, record: str) -> str:
+        """A record without its last separators. A row of empty cells has no content."""
+        content = record.rstrip(BLANK + self.sep)
+        if len(self.names) > 1 and not content.strip(BLANK + self.sep + '"'):
+            is_empty = all(cell.strip(BLANK) in ("", '""') for cell in content.split(self.sep))
+            return "" if is_empty else content
+        return content
+
+    def _block(self, texts: list[str], lines: np.ndarray, is_last: bool) -> CsvBlock:
+        records = pa.array(texts, pa.string())
         is_row = pc.binary_length(pc.ascii_trim(records, BLANK)).to_numpy() > 0
-        end = self._footer_start(texts) if is_last else len(texts)
-        is_row[end:] = False
+        if is_last:
+            end = self._end_of_table(texts)
+            is_row[end:], self._below = False, texts[end:]
         try:
             cells = self._split(records.filter(is_row))
         except pa.ArrowInvalid:
-            short = self._pad(texts, np.flatnonzero(is_row), lines)
+            self._short_lines += self._pad(texts, np.flatnonzero(is_row), lines)
             records = pa.array(texts, pa.string())
             cells = self._split(records.filter(is_row))
-        footer = next(filter(None, (text.strip(BLANK + self.sep) for text in texts[end:])), "")
-        return Block(self.sep, records, is_row, lines[is_row], cells, short, footer)
+        return CsvBlock(lines[is_row], cells, self.sep, records, is_row)
 
-    def _footer_start(self, texts: list[str]) -> int:
-        """Where the notes below the table begin. Most lines of them have one cell of words."""
-        start, bare = len(texts), [text.rstrip(BLANK + self.sep) for text in texts[-MOST_NOTES:]]
-        for back, text in enumerate(reversed(bare) if len(self.names) > 1 else (), 1):
-            if len(next(csv.reader([text], delimiter=self.sep))) > 1 and not _CREDIT.match(text):
-                break
-            set_apart = " " in text and bare[-back - 1 : -back] == [""]
-            if _CREDIT.match(text) or _REMARK.match(text) or set_apart:
-                start = len(texts) - back
-            elif not text and start == len(texts) - back + 1 < len(texts):
-                start -= 1
-        return start
+    def _end_of_table(self, texts: list[str]) -> int:
+        """How many of the last block's records come before the footer and any empty rows."""
+
+        def without_empty_rows(end: int) -> int:
+            while end and not self._content(texts[end - 1]):
+                end -= 1
+            return end
+
+        end = without_empty_rows(len(texts))
+        if len(self.names) > 1:
+            last = [self._content(text) for text in texts[max(end - MOST_NOTES - 1, 0) : end]]
+            end -= count_footer_lines(last, self.sep)
+        return without_empty_rows(end)
 
     def _split(self, rows: pa.Array) -> list[pa.Array]:
         if not len(rows):

@@ -18,8 +18,8 @@ import pandas as pd
 import pyarrow as pa
 
 from gpuimpute.errors import InputError
-from gpuimpute.io import access
 from gpuimpute.io.base import CHUNK_BYTES, Chunk, Expected, Reader, import_extra
+from gpuimpute.io.limits import read_whole
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.io.styles import Style
 from gpuimpute.table.parsing import comparable
@@ -131,8 +131,7 @@ class LabelledReader(Reader):
         self, program: Program, url: str, label: str, options: ReadOptions, expected: Expected
     ) -> None:
         self.program, self.label, self.options, self.markers = program, label, options, Counter()
-        with access.open_bytes(url) as file:
-            self.content = file.read()
+        self.content = read_whole(url, label)
         self.raw, self.meta = self._read_stored()
         self.value_labels = self.meta.variable_value_labels
         self.codes: dict[str, dict[str, Any]] = {}
@@ -250,11 +249,13 @@ class LabelledReader(Reader):
             series = series.astype(object).map(codes)
         return series.astype(object) if self.is_text(name) else pd.to_numeric(series).astype(float)
 
-    def read_back_as_gaps(self, position: int, values: pa.ChunkedArray) -> np.ndarray | None:
-        name = self.schema.names[position]
-        if name not in self.meta.missing_ranges or pa.types.is_dictionary(values.type):
+    def read_back_as_gaps(
+        self, position: int, before: pa.ChunkedArray, after: pa.ChunkedArray
+    ) -> np.ndarray | None:
+        name = self.schema.field(position).name
+        if name not in self.meta.missing_ranges or pa.types.is_dictionary(after.type):
             return None
-        return self.are_missing_codes(name, self.to_stored(name, values)).to_numpy()
+        return self.are_missing_codes(name, self.to_stored(name, after)).to_numpy()
 
     def with_labels(self, table: pa.Table) -> pa.Table:
         for position, name in enumerate(table.column_names):
