@@ -239,6 +239,10 @@ class Backend(ABC):
         """
 
     @abstractmethod
+    def search_sorted(self, ascending: Array, values: Array) -> Array:
+        """Return `searchsorted` of float64 arrays with no NaN. NumPy's own is far slower."""
+
+    @abstractmethod
     def pick_members(self, forest: Forest, bins: Array, chances: Array) -> Array:
         """For each of m forests and g rows, return a random member of its leaf in a random tree.
 

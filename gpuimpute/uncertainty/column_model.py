@@ -1,7 +1,8 @@
 """The model of one step in each of the m tables: a trend, and trees whose leaves hold donors.
 
 Each table learns from its own bootstrap sample of the observed rows, so that the tables differ by
-the model's uncertainty. A random half of the rows varies as much, and serves where time matters.
+the model's uncertainty. A random half of the rows varies as much and is quicker, so it serves in
+the earlier passes and in long tables.
 
 A gap goes down a tree and takes a random member of its leaf as its donor, as in mice's `cart`. A
 category takes the donor's level. A number keeps the donor's place about the trend, and then takes
@@ -124,7 +125,7 @@ class ColumnModel:
             if residuals is not None:
                 moved = trends[:, :, 0] + residuals.scaled[tables, donors] * spreads
                 values = residuals.centre + moved / residuals.factor
-                nearest = xp.searchsorted(observed.midpoints, values)
+                nearest = backend.search_sorted(observed.midpoints, values)
                 ranks = xp.where(observed.is_common[ranks], ranks, nearest)
             return observed.distinct[ranks]
 

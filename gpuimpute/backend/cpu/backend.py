@@ -139,6 +139,9 @@ class CpuBackend(Backend):
     def evaluate_terms(self, terms: Terms, tables: Array, rows: Array) -> Array:
         return draws.evaluate_terms(self.threads, terms, tables, rows)
 
+    def search_sorted(self, ascending: Array, values: Array) -> Array:
+        return draws.search_sorted(self.threads, ascending, values)
+
     def pick_members(self, forest: Forest, bins: Array, chances: Array) -> Array:
         return draws.pick_members(self.threads, forest, bins, chances)
 

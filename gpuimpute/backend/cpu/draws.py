@@ -22,7 +22,9 @@ from gpuimpute.backend.types import (
     Terms,
 )
 
-_DESCENT_NS = 100  # the rough time of one row in one tree, when rows descend one at a time
+_DESCENT_NS = 50  # the rough time of one row in one tree, or of one search
+# Rows take each step of a descent or a search together, so that their waits for memory overlap.
+_BLOCK = 256
 
 
 def uniforms(threads: Threads, keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -46,8 +48,17 @@ def pick_members(
 ) -> np.ndarray:
     members = np.empty(chances.shape, np.int64)
     cost = _DESCENT_NS * len(chances)
-    threads.run(_pick_rows, len(bins), cost, make_trees(forest, None), bins, chances, members)
+    arguments = make_trees(forest, None), bins, chances, members
+    threads.run(
+        _pick_rows, len(bins), cost, *arguments, scratch=lambda: (np.empty((3, _BLOCK), np.int64),)
+    )
     return members
+
+
+def search_sorted(threads: Threads, ascending: np.ndarray, values: np.ndarray) -> np.ndarray:
+    places = np.zeros(values.size, np.int64)
+    threads.run(_search_values, values.size, _DESCENT_NS, ascending, values.ravel(), places)
+    return places.reshape(values.shape)
 
 
 @kernel
@@ -98,25 +109,54 @@ def _evaluate_rows(
 
 @kernel
 def _pick_rows(
-    first: int, last: int, trees: Trees, bins: np.ndarray, chances: np.ndarray, members: np.ndarray
+    first: int,
+    last: int,
+    trees: Trees,
+    bins: np.ndarray,
+    chances: np.ndarray,
+    members: np.ndarray,
+    state: np.ndarray,
 ) -> None:
+    offsets, links, active = state[0], state[1], state[2]
     for forest in range(len(chances)):
-        for row in range(first, last):
-            # The whole part of this number chooses the tree, and its fraction the member.
-            chance = chances[forest, row] * trees.n_trees
-            offset, link = trees.offsets[forest * trees.n_trees + int(chance)], 0
-            while True:
-                slot = np.uint64(offset + link)
-                rule = np.int64(trees.nodes[slot, RULE])
-                value = np.int64(bins[row, np.uint32(trees.nodes[slot, COLUMN])])
-                if rule == SUBSET_RULE:
-                    left = in_subset(trees.subsets[slot], value)
-                else:
-                    left = goes_left(rule, value)
-                link = trees.nodes[slot, LEFT + (not left)]
-                if link < 0:
-                    break
-            leaf = offset + ~link
-            start, stop = trees.entry_offsets[leaf], trees.entry_offsets[leaf + 1]
-            place = start + int((chance - int(chance)) * (stop - start))
-            members[forest, row] = trees.labels[place]
+        for start in range(first, last, _BLOCK):
+            n_active = n_rows = min(_BLOCK, last - start)
+            for i in range(n_rows):
+                # The whole part of this number chooses the tree, and its fraction the member.
+                tree = int(chances[forest, start + i] * trees.n_trees)
+                offsets[i], links[i], active[i] = trees.offsets[forest * trees.n_trees + tree], 0, i
+            while n_active:
+                n_kept = 0
+                for place in range(n_active):
+                    i = np.uint64(active[place])
+                    slot = np.uint64(offsets[i] + links[i])
+                    rule = np.int64(trees.nodes[slot, RULE])
+                    column = np.uint32(trees.nodes[slot, COLUMN])
+                    value = np.int64(bins[np.uint64(start) + i, column])
+                    if rule == SUBSET_RULE:
+                        left = in_subset(trees.subsets[slot], value)
+                    else:
+                        left = goes_left(rule, value)
+                    links[i] = trees.nodes[slot, np.uint64(LEFT + 1 - left)]
+                    active[np.uint64(n_kept)] = i
+                    n_kept += links[i] >= 0
+                n_active = n_kept
+            for i in range(n_rows):
+                chance, leaf = chances[forest, start + i] * trees.n_trees, offsets[i] + ~links[i]
+                low, high = trees.entry_offsets[leaf], trees.entry_offsets[leaf + 1]
+                place = low + int((chance - int(chance)) * (high - low))
+                members[forest, start + i] = trees.labels[place]
+
+
+@kernel
+def _search_values(
+    first: int, last: int, ascending: np.ndarray, values: np.ndarray, places: np.ndarray
+) -> None:
+    for start in range(first, last, _BLOCK):
+        own, found = values[start : min(start + _BLOCK, last)], places[start:]
+        length = len(ascending)
+        while length > 0:
+            half = (length + 1) // 2
+            for i in range(len(own)):
+                found[i] += half * (ascending[np.uint64(found[i] + half - 1)] < own[i])
+            length -= half

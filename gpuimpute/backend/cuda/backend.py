@@ -228,6 +228,10 @@ class CudaBackend(Backend):
         return draws.evaluate_terms(self.kernels, terms, tables, rows)
 
     @unbatched
+    def search_sorted(self, ascending: Array, values: Array) -> Array:
+        return draws.search_sorted(self.kernels, ascending, values)
+
+    @unbatched
     def pick_members(self, forest: Forest, bins: Array, chances: Array) -> Array:
         return draws.pick_members(self.kernels, forest, bins, chances)
 

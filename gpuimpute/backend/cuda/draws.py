@@ -25,6 +25,10 @@ def evaluate_terms(kernels: Kernels, terms: Terms, tables: Array, rows: Array) -
     return result
 
 
+def search_sorted(kernels: Kernels, ascending: Array, values: Array) -> Array:
+    return kernels.xp.searchsorted(ascending, values)
+
+
 def pick_members(kernels: Kernels, forest: Forest, bins: Array, chances: Array) -> Array:
     members = kernels.xp.empty(chances.shape, np.int64)
     arguments = vars(forest), bins, bins.shape[1], chances, len(bins), members.size, members
