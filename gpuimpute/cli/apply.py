@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from gpuimpute.cli.options import Batch, Display, Input, Machine, Outputs
+from gpuimpute.cli.options import Batch, Display, Input, Machine, Outputs, Stacked
+from gpuimpute.errors import InputError
 from gpuimpute.io.options import ReadOptions
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A file from --save-model or .save().")]
@@ -18,6 +19,7 @@ def apply(
     reading: ReadOptions,
     machine: Machine,
     batch: Batch,
+    stacked: Stacked = False,
 ) -> None:
     """Fill new rows with a stored model."""
     from gpuimpute.api import load_engine
@@ -30,21 +32,25 @@ def apply(
 
     run = Run(input, outputs, machine, display, batch)
     run.check_paths(reads={"MODEL": model})
-    with run.start():
-        imputer = load_engine(model, **run.computing())
-        schema = imputer.schema_
-        roles: dict[str, Any] = {"rules": imputer.description_.rules.written(schema)}
-        roles["ignore"] = [
-            str(c.name) for c in schema.skipped if imputer.ignore and c.reason == "excluded"
-        ]
-        with run.open(reading_under(reading, roles["rules"]), expected_styles(imputer)) as reader:
-            align(as_table(reader.schema.empty_table()), imputer.schema_)
-            target = run.target(reader, roles, access.version(model), fitted_here=False)
-            with run.cluster() as cluster:
-                options = run.computing()
-                used = (
-                    cluster.call(describe_device, options) if cluster else describe_device(options)
-                )
-                counts = write_applied(imputer, reader, target, cluster)
-            summary = summarise(reader, [run.output], counts, imputer)
+    imputer = load_engine(model, **run.computing())
+    schema = imputer.schema_
+    roles: dict[str, Any] = {"rules": imputer.description_.rules.written(schema)}
+    roles["ignore"] = [
+        str(c.name) for c in schema.skipped if imputer.ignore and c.reason == "excluded"
+    ]
+    reading = reading_under(reading, roles["rules"])
+    if imputer.method == "multiple":
+        from gpuimpute.cli.draws import apply_draws
+
+        return apply_draws(run, model, imputer, roles, reading, stacked)
+    if stacked:
+        raise InputError(f"--stacked needs a model from --draws, but {model} makes one fill.")
+    with run.start(), run.open(reading, expected_styles(imputer)) as reader:
+        align(as_table(reader.schema.empty_table()), imputer.schema_)
+        target = run.target(reader, roles, access.version(model), fitted_here=False)
+        with run.cluster() as cluster:
+            options = run.computing()
+            used = cluster.call(describe_device, options) if cluster else describe_device(options)
+            counts = write_applied(imputer, reader, target, cluster)
+        summary = summarise(reader, [run.output], counts, imputer)
     run.finish(summary | {"device": used, "model": model})

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from gpuimpute.cli.flags import given, named_columns
-from gpuimpute.cli.options import Batch, Display, Input, Machine, Outputs, Report, Roles, Seed
+from gpuimpute.cli.options import (
+    Batch,
+    Display,
+    Input,
+    Machine,
+    Outputs,
+    Report,
+    Roles,
+    Seed,
+    Stacked,
+)
 from gpuimpute.errors import InputError
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.settings import Setting
@@ -19,6 +28,7 @@ if TYPE_CHECKING:
     from gpuimpute.io.base import Reader
 
 Forest = Annotated[str, Setting("F", "Who grows the proximity forests: auto, cuml or native.")]
+SaveModel = Annotated[str | None, Setting("F", "Keep the fitted model, for 'gpuimpute apply'.")]
 MaxFitRows = Annotated[
     int | None, Setting("N", "Fit on a sample of N rows if there are more, then stream.", least=2)
 ]
@@ -43,9 +53,7 @@ def impute(
     fitting: Fitting,
     *,
     seed: Seed = None,
-    save_model: Annotated[
-        str | None, Setting("F", "Keep the fitted model, for 'gpuimpute apply'.")
-    ] = None,
+    save_model: SaveModel = None,
     report: Report = None,
     indicators: Annotated[
         bool, Setting(None, "Append a 0/1 column for each column that has gaps.")
@@ -60,7 +68,7 @@ def impute(
     from gpuimpute.cli.summary import summarise
     from gpuimpute.imputation.engines import make_engine
     from gpuimpute.jobs.files import fit_input, write_fit
-    from gpuimpute.jobs.folders import FolderJob
+    from gpuimpute.jobs.folders import seed_to_resume
     from gpuimpute.seeds import resolve_seed
 
     run = Run(input, outputs, machine, display, batch)
@@ -73,12 +81,7 @@ def impute(
     settings["add_indicator"] = indicators
     with _opened(run, reading, roles, settings) as reader:
         target = run.target(reader, settings, settings, fitted_here=True)
-        if isinstance(target, FolderJob) and target.seed is not None:
-            if seed not in (None, target.seed):
-                raise InputError(
-                    f"--resume: the finished files have --seed {target.seed}, not {seed}."
-                )
-            seed = target.seed
+        seed = seed_to_resume([target], seed)
         imputer = make_engine(**settings, **run.computing(), random_state=resolve_seed(seed))
         with run.cluster() as workers:
             fit = fit_input(imputer, reader, run.n_bytes, save_model is not None, workers)
@@ -101,76 +104,51 @@ def draw(
     draws: Annotated[
         int | None, Setting("M", "Multiple imputation: write M tables, OUT-1 to OUT-M.", least=2)
     ] = None,
-    stacked: Annotated[
-        bool, Setting(None, "Write the input and its draws as one table, with .imp and .id.")
-    ] = False,
+    stacked: Stacked = False,
     forest: Forest = "auto",
     max_fit_rows: MaxFitRows = None,
     seed: Seed = None,
+    save_model: SaveModel = None,
     report: Report = None,
     display: Display,
     reading: ReadOptions,
     machine: Machine,
+    batch: Batch,
 ) -> None:
     """The mode that ``--draws`` chooses."""
-    from gpuimpute.backend import get_backend
+    from gpuimpute.cli.draws import DrawOutputs
     from gpuimpute.cli.run import Run
-    from gpuimpute.cli.summary import summarise
-    from gpuimpute.imputation.base import DEFAULT_FIT_ROWS
-    from gpuimpute.io import access
-    from gpuimpute.jobs.files import COPIES_TO_FIT, check_room, write_stacked, write_table
+    from gpuimpute.jobs.draws import fit_draws, write_draws
+    from gpuimpute.jobs.folders import seed_to_resume
     from gpuimpute.seeds import resolve_seed
-    from gpuimpute.uncertainty.multiple import multiple_impute
+    from gpuimpute.uncertainty.engine import MultipleEngine
 
     assert draws is not None
     if forest not in ("auto", "native"):
         raise InputError(f"--forest {forest} cannot be combined with --draws.")
-    run = Run(input, outputs, machine, display)
-    if stacked and (outputs.mask or outputs.highlight):
-        raise InputError(
-            "--stacked shows the gaps where .imp is 0. Leave out --mask and --highlight."
-        )
-    if not stacked and access.is_device(run.output):
-        raise InputError(f"--draws writes {draws} files. Name one with -o, or pass --stacked.")
-    runs = [run]
-    for k in range(0 if stacked else draws):
-        url, mask = access.numbered(run.output, k + 1), None if k else run.mask
-        runs.append(replace(run, outputs=replace(outputs, output=url, mask=mask)))
-    for each in runs:
-        each.check_paths(_reads(roles), {"--report": report})
+    run = Run(input, outputs, machine, display, batch)
+    tables = DrawOutputs(run, draws, stacked)
+    tables.check_paths(_reads(roles), {"--save-model": save_model, "--report": report})
     if report:
         from gpuimpute.report.draws import draws_report
 
-    runs = runs[1:] or runs
-    settings, seed, limit = _settings(roles), resolve_seed(seed), max_fit_rows or DEFAULT_FIT_ROWS
+    settings = _settings(roles)
+    if max_fit_rows is not None:
+        settings["max_fit_rows"] = max_fit_rows
     with _opened(run, reading, roles, settings) as reader:
-        if reader.n_rows > limit:
-            raise InputError(
-                f"--draws fits on every row and holds all {draws} tables in memory, but "
-                f"{reader.label} has {reader.n_rows:,} rows. Raise --max-fit-rows ({limit:,}) to "
-                "allow that."
-            )
-        check_room(reader, reader.n_rows, COPIES_TO_FIT + draws, "Lower --draws")
-        n_copies = draws + 1 if stacked else 1
-        targets = [
-            each.target(reader, settings, settings, fitted_here=True, n_copies=n_copies)
-            for each in runs
-        ]
-        tables = multiple_impute(
-            reader.read(), draws, **settings, **run.computing(), random_state=seed
-        )
-        if stacked:
-            counts = write_stacked(tables, reader, targets[0])
-        for table, left, target in zip(
-            tables, tables.inapplicable, () if stacked else targets, strict=False
-        ):
-            counts = write_table(table, left, reader, target, seed)
+        targets = tables.targets(reader, settings, settings, fitted_here=True)
+        seed = resolve_seed(seed_to_resume(targets, seed))
+        engine = MultipleEngine(draws, **settings, **run.computing(), random_state=seed)
+        with run.cluster() as workers:
+            engine, rows, made = fit_draws(engine, reader, run.n_bytes, bool(save_model), workers)
+            if save_model:
+                engine.save(save_model)
+            counts = write_draws(engine, reader, targets, workers, stacked=stacked, draws=made)
         if report:
-            draws_report(report, tables)
-        summary = summarise(reader, [each.output for each in runs], counts)
-    summary |= {"method": "draws", "seed": seed, "forest": "native", "report": report}
-    summary["convergence"] = json.loads(tables.convergence.to_json(orient="index"))
-    run.finish(summary | {"device": get_backend(**run.computing()).description})
+            draws_report(report, made or engine.draw(rows), sampled_from=reader.n_rows)
+        summary = tables.summary(reader, engine, counts)
+    n_fitted = min(len(rows), engine.max_fit_rows or len(rows))
+    run.finish(summary | {"n_rows_fitted": n_fitted, "model": save_model, "report": report})
 
 
 def _reads(roles: Roles) -> dict[str, str]:

@@ -24,6 +24,9 @@ Categorical = Annotated[
     Setting("COL", "A column of categories, even if they are numbers; repeat for several."),
 ]
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
+Stacked = Annotated[
+    bool, Setting(None, "Write the input and its draws as one table, with .imp and .id.")
+]
 Seed = Annotated[
     int | None,
     Option(min=0, max=2**32 - 1, metavar="N", help="Seed. By default one is drawn and reported."),

@@ -186,6 +186,11 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
     for title, items in lists.items():
         if items:
             yield f"{title}: {_listed(items)}."
+    if len(filled := {table["n_filled"] for table in summary.get("tables", ())}) > 1:
+        yield (
+            f"The tables differ, with {min(filled):,} to {max(filled):,} fills. Each column is "
+            "counted here as in its emptiest table."
+        )
     if summary["n_empty_rows"]:
         yield f"{_count(summary['n_empty_rows'], 'row')} had no value at all to guide the fill."
     if not fitted or fitted < summary["n_rows"]:  # a fit on all rows has warned of these

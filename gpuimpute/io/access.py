@@ -13,6 +13,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from glob import has_magic
 from typing import IO, Any
 
@@ -27,6 +28,9 @@ STREAM = "-"
 
 # What the standard library's decompressors raise on a damaged file.
 READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+# Inside `appearing_together`: each finished file's system, hidden path and own path.
+_WAITING: ContextVar[list[tuple[Any, str, str]] | None] = ContextVar("waiting", default=None)
 
 
 def resolve(url: str) -> tuple[Any, str]:
@@ -54,6 +58,11 @@ def version(url: str) -> str:
         status = os.stat(path)
         return f"{status.st_size} {status.st_mtime_ns}"
     return str(system.ukey(path))
+
+
+def exists(url: str) -> bool:
+    system, path = resolve(url)
+    return bool(system.exists(path))
 
 
 def is_device(url: str) -> bool:
@@ -221,8 +230,7 @@ def _replace(system: Any, path: str) -> Iterator[IO[bytes]]:
     local = isinstance(system, LocalFileSystem)
     if local:
         path = os.path.realpath(path)
-    folder, name = os.path.split(path)
-    partial = f"{folder}/.{name[:60]}.{secrets.token_hex(4)}.partial"
+    partial = _partial_name(path)
     try:
         with open(partial, "xb") if local else system.open(partial, "wb") as file:
             if local and os.path.exists(path):
@@ -231,14 +239,56 @@ def _replace(system: Any, path: str) -> Iterator[IO[bytes]]:
             if local:
                 file.flush()
                 os.fsync(file.fileno())
-        if local:
-            os.replace(partial, path)
-        elif has_magic(partial):  # fsspec's `mv` would take a name such as a[1].csv for a pattern.
-            system.cp_file(partial, path)
-            system.rm_file(partial)
+        if (waiting := _WAITING.get()) is None:
+            _rename(system, partial, path)
         else:
-            system.mv(partial, path)
+            waiting.append((system, partial, path))
     except BaseException:
         with suppress(OSError):
             system.rm_file(partial)
         raise
+
+
+@contextmanager
+def appearing_together() -> Iterator[None]:
+    """Hold back the files of `atomic_write`, and give them their names only if all are complete.
+
+    The files that they replace are all set aside first. So even a process that is killed among the
+    renamings leaves no mixture of old and new files, and any other failure restores the old ones.
+    """
+    waiting: list[tuple[Any, str, str]] = []
+    renamed: list[tuple[Any, str, str]] = []
+    token = _WAITING.set(waiting)
+    try:
+        yield
+        taken = [(system, path) for system, _, path in waiting if system.exists(path)]
+        old = [(system, path, _partial_name(path)) for system, path in taken]
+        for system, source, target in [*old, *waiting]:
+            _rename(system, source, target)
+            renamed.append((system, source, target))
+    except BaseException:
+        for system, source, target in reversed(renamed):
+            _rename(system, target, source)
+        for system, partial, _ in waiting:
+            with suppress(OSError):
+                system.rm_file(partial)
+        raise
+    finally:
+        _WAITING.reset(token)
+    for system, _, set_aside in old:
+        system.rm_file(set_aside)
+
+
+def _partial_name(path: str) -> str:
+    folder, name = os.path.split(path)
+    return f"{folder}/.{name[:60]}.{secrets.token_hex(4)}.partial"
+
+
+def _rename(system: Any, source: str, target: str) -> None:
+    if isinstance(system, LocalFileSystem):
+        os.replace(source, target)
+    elif has_magic(source):  # fsspec's `mv` would take a name such as a[1].csv for a pattern.
+        system.cp_file(source, target)
+        system.rm_file(source)
+    else:
+        system.mv(source, target)

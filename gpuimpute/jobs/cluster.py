@@ -9,7 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import dask
 import pyarrow as pa
@@ -24,6 +24,8 @@ from gpuimpute.jobs.folders import FileTask
 from gpuimpute.jobs.streaming import fill_table, filler_of
 
 logger = logging.getLogger("gpuimpute")
+
+T = TypeVar("T")
 
 LOOPBACK = "127.0.0.1"
 CONNECT_SECONDS = 30
@@ -129,12 +131,20 @@ def _imputer(name: str) -> Any:
     return plugin.imputer
 
 
-def _fill_table(name: str, table: pa.Table) -> tuple[pa.Table, FillCounts]:
-    return fill_table(_imputer(name), table)
+def _key(function: Callable[..., Any]) -> str:
+    return f"{function.__name__}-{secrets.token_hex(16)}"
 
 
-def _fill_file(name: str, task: FileTask) -> FillCounts:
-    return task.run(filler_of(_imputer(name)))
+def _with_imputer(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(_imputer(name), *arguments)
+
+
+def _fill_table(imputer: Any, table: pa.Table, first_row: int) -> tuple[pa.Table, FillCounts]:
+    return fill_table(imputer, table)
+
+
+def _fill_file(imputer: Any, task: FileTask) -> FillCounts:
+    return task.run(filler_of(imputer))
 
 
 class Workers:
@@ -146,8 +156,7 @@ class Workers:
         self._model = f"gpuimpute-{secrets.token_hex(8)}"
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        key = f"{function.__name__}-{secrets.token_hex(16)}"
-        return self.client.submit(run_alone, function, *arguments, key=key)
+        return self.client.submit(run_alone, function, *arguments, key=_key(function))
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run one function on a worker, which may have a GPU where this process has none."""
@@ -155,7 +164,7 @@ class Workers:
 
     @contextmanager
     def holding(self, imputer: Any) -> Iterator[None]:
-        """Keep a fitted imputer on every worker, for `fill_chunks` and `fill_files`."""
+        """Keep a fitted imputer on every worker, for the methods below."""
         self.client.register_plugin(_Model(imputer), name=self._model)
         try:
             yield
@@ -165,22 +174,39 @@ class Workers:
     def fill_chunks(
         self, chunks: Iterator[Chunk], first_row: int
     ) -> Iterator[tuple[Chunk, pa.Table, FillCounts]]:
-        """A `ChunkFiller` that keeps a few chunks for each worker under way."""
+        """A `ChunkFiller`."""
+        return ((chunk, *found) for chunk, found in self.map_chunks(_fill_table, chunks, first_row))
+
+    def fill_files(self, tasks: list[FileTask]) -> Iterator[FillCounts]:
+        """Have each file read, filled and written by one worker."""
+        return self.map(_fill_file, tasks)
+
+    def map_chunks(
+        self, function: Callable[[Any, pa.Table, int], T], chunks: Iterator[Chunk], first_row: int
+    ) -> Iterator[tuple[Chunk, T]]:
+        """Call ``function(imputer, rows, first_row)`` for each chunk, and yield them in order.
+
+        A few chunks for each worker are under way at a time.
+        """
         pending: deque[tuple[Chunk, Any]] = deque()
 
-        def oldest() -> tuple[Chunk, pa.Table, FillCounts]:
+        def oldest() -> tuple[Chunk, T]:
             chunk, future = pending.popleft()
-            filled, counts = reissue(future.result())
-            return chunk, filled, counts
+            return chunk, reissue(future.result())
 
         for chunk in chunks:
-            pending.append((chunk, self._submit(_fill_table, self._model, chunk.table)))
+            pending.append((chunk, self._submit_held(function, chunk.table, first_row)))
+            first_row += len(chunk.table)
             if len(pending) > CHUNKS_PER_WORKER * self.count:
                 yield oldest()
         while pending:
             yield oldest()
 
-    def fill_files(self, tasks: list[FileTask]) -> Iterator[FillCounts]:
-        """Have each file read, filled and written by one worker."""
-        for future in as_completed([self._submit(_fill_file, self._model, task) for task in tasks]):
+    def map(self, function: Callable[[Any, Any], T], items: list[Any]) -> Iterator[T]:
+        """Yield ``function(imputer, item)`` for each item, in the order in which they finish."""
+        for future in as_completed([self._submit_held(function, item) for item in items]):
             yield reissue(future.result())
+
+    def _submit_held(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        call = _with_imputer, self._model, function, *arguments
+        return self.client.submit(run_alone, *call, key=_key(function))

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpuimpute.backend import get_backend
 from gpuimpute.backend.memory import free_host_memory
-from gpuimpute.errors import InputError, MemoryLimitError
+from gpuimpute.errors import MemoryLimitError
 from gpuimpute.imputation.filling import INDICATOR
-from gpuimpute.io.base import Chunk, Reader, locate
-from gpuimpute.io.formats import open_writer, output_format
+from gpuimpute.io.base import Reader, locate
 from gpuimpute.io.styles import Style
 from gpuimpute.jobs.counts import Codes, FillCounts, gaps_in
 from gpuimpute.jobs.folders import FolderJob
 from gpuimpute.jobs.streaming import (
     ChunkFiller,
     Destination,
-    GapsRemainError,
     count_novelties,
     fill_file,
     filler_from,
@@ -59,17 +55,19 @@ def fit_input(
     imputer: Any, reader: Reader, n_bytes: int, keep_model: bool, workers: Workers | None = None
 ) -> Fit:
     """Fit on all of an input, or on a sample if it has more than ``imputer.max_fit_rows`` rows."""
-    if imputer.has_keys or reader.n_rows <= imputer.max_fit_rows:
-        rows, extra = read_whole(reader, imputer), None
-    else:
-        check_room(reader, imputer.max_fit_rows, COPIES_TO_FIT, f"Lower {mention('max_fit_rows')}")
-        declared = locate(reader.schema.names, imputer.categorical or (), "categorical")
-        rows, extra = read_sample(
-            reader, imputer.max_fit_rows, imputer.random_state, declared, n_bytes
-        )
+    rows, extra = read_to_fit(imputer, reader, n_bytes)
     arguments = imputer, rows, extra, keep_model
     imputer, filled = workers.call(_fit, *arguments) if workers else _fit(*arguments)
     return Fit(imputer, rows, filled)
+
+
+def read_to_fit(imputer: Any, reader: Reader, n_bytes: int) -> tuple[pa.Table, np.ndarray | None]:
+    """Return the whole input and None, or a sample of it with its `extra`."""
+    if imputer.has_keys or reader.n_rows <= imputer.max_fit_rows:
+        return read_whole(reader, imputer), None
+    check_room(reader, imputer.max_fit_rows, COPIES_TO_FIT, f"Lower {mention('max_fit_rows')}")
+    declared = locate(reader.schema.names, imputer.categorical or (), "categorical")
+    return read_sample(reader, imputer.max_fit_rows, imputer.random_state, declared, n_bytes)
 
 
 def read_whole(reader: Reader, imputer: Any) -> pa.Table:
@@ -113,41 +111,8 @@ def write_fit(
 def _write_filled(
     filled: Filled, reader: Reader, target: Destination | FolderJob, seed: int
 ) -> FillCounts:
-    counts = write_table(filled.table, filled.inapplicable, reader, target, seed)
+    counts = _write(reader, filler_from(filled.table, filled.inapplicable), target, seed)
     counts.add(model_counts(filled))
-    return counts
-
-
-def write_table(
-    filled: pa.Table,
-    inapplicable: Mapping[Any, np.ndarray],
-    reader: Reader,
-    target: Destination | FolderJob,
-    seed: int,
-) -> FillCounts:
-    """Write an input that has been filled in memory. `inapplicable` is as in `Filled`."""
-    return _write(reader, filler_from(filled, inapplicable), target, seed)
-
-
-def write_stacked(draws: Any, reader: Reader, target: Destination | FolderJob) -> FillCounts:
-    """Write what `Draws.to_long` holds, in the input's types. Returns the last table's counts."""
-    if not isinstance(target, Destination):
-        raise InputError(f"{mention('stacked')} writes one file. Name it, as in long.parquet.")
-    index, before = draws.stack_index(), draws.original
-    counts, gaps = FillCounts(n_files=1), gaps_in(before, target.codes)
-    counts.count_fills(before, draws[-1], target.codes)
-    counts.inapplicable.update({name: len(rows) for name, rows in draws.inapplicable[-1].items()})
-    if unfilled := sorted(set(counts.left) & set(target.strict)):
-        raise GapsRemainError(unfilled, target.url)
-    blank = [
-        pc.if_else(gaps[:, j], None, c) if target.codes else c for j, c in enumerate(before.columns)
-    ]
-    long = pa.concat_tables([pa.table(blank, before.schema), *draws], promote_options="permissive")
-    renamed = output_format(target.url, reader).renamed
-    for name, values in reversed(index.items()):
-        long = long.add_column(0, renamed.get(name, name), pa.array(values))
-    with open_writer(target.url, reader, as_typed=False) as write:
-        write(Chunk(long), long.replace_schema_metadata())
     return counts
 
 

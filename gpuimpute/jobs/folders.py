@@ -10,7 +10,7 @@ import hashlib
 import json
 import logging
 import posixpath
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,16 +39,18 @@ class FileTask:
     stamp: dict[str, Any]
 
     def run(self, filler: ChunkFiller) -> FillCounts:
+        self.make_folders()
+        return fill_file(
+            self.part, filler, self.output, first_row=self.first_row, footer=self.footer
+        )
+
+    def make_folders(self) -> None:
         for url in self.output.urls:
             system, path = access.resolve(url)
             system.makedirs(posixpath.dirname(path), exist_ok=True)
-        return fill_file(
-            self.part,
-            filler,
-            self.output,
-            first_row=self.first_row,
-            footer=lambda counts: {FOOTER_KEY: json.dumps(self.stamp | {"tally": vars(counts)})},
-        )
+
+    def footer(self, counts: FillCounts) -> dict[str, str]:
+        return {FOOTER_KEY: json.dumps(self.stamp | {"tally": vars(counts)})}
 
 
 class FolderJob:
@@ -63,6 +65,8 @@ class FolderJob:
 
     Attributes
     ----------
+    finished : dict
+        The counts of each file that is finished, by its name.
     seed : int or None
         The seed of the finished files, if there are any.
     """
@@ -82,7 +86,7 @@ class FolderJob:
         versions = {name: access.version(part.url) for name, part in reader.parts.items()}
         shared = _digest([settings, output.mask, output.strict, versions if fitted_here else None])
         self._jobs = {name: _digest([shared, version]) for name, version in versions.items()}
-        self._finished: dict[str, FillCounts] = {}
+        self.finished: dict[str, FillCounts] = {}
         self.seed: int | None = None
         masks = set(list_folder(output.mask)[0] if resume and output.mask else ())
         for name in list_folder(output.url)[0] if resume else ():
@@ -95,33 +99,67 @@ class FolderJob:
                 )
             self.seed = stamp["seed"]
             if output.mask is None or name in masks:
-                self._finished[name] = FillCounts.from_dict(stamp["tally"])
+                self.finished[name] = FillCounts.from_dict(stamp["tally"])
 
     def run(
         self, seed: int, execute: Callable[[list[FileTask]], Iterable[FillCounts]]
     ) -> FillCounts:
         """Have `execute` write the files that are not finished, and count those of all."""
-        total = FillCounts(n_files_skipped=len(self._finished))
-        for counts in self._finished.values():
-            total.add(counts)
-        if self._finished:
-            logger.info("Skipping %d finished files", len(self._finished))
-        for counts in execute(list(self._tasks(seed))):
-            total.add(counts)
-            logger.info("Written %d of %d files", total.n_files, len(self.reader.parts))
-        for folder in self.output.urls:
-            _sweep(folder)
-        return total
 
-    def _tasks(self, seed: int) -> Iterator[FileTask]:
+        def one_by_one(tasks: list[tuple[FileTask, ...]]) -> Iterator[list[FillCounts]]:
+            return ([counts] for counts in execute([task for (task,) in tasks]))
+
+        return run_together([self], seed, one_by_one)[0]
+
+    def tasks(self, seed: int, skipped: Collection[str]) -> Iterator[FileTask]:
         first_row = 0
         for name, part in self.reader.parts.items():
-            if name not in self._finished:
+            if name not in skipped:
                 url, *masks = (access.join(access.identity(u), name) for u in self.output.urls)
                 output = replace(self.output, url=url, mask=masks[0] if masks else None)
                 stamp = {"job": self._jobs[name], "seed": seed}
                 yield FileTask(part, first_row, output, stamp)
             first_row += part.n_rows
+
+
+def run_together(
+    jobs: Sequence[FolderJob],
+    seed: int,
+    execute: Callable[[list[tuple[FileTask, ...]]], Iterable[list[FillCounts]]],
+) -> list[FillCounts]:
+    """Run jobs that write one input into several folders, and return the counts of each.
+
+    `execute` gets, for each input file that some job has not finished, a task of every job.
+    """
+    parts = jobs[0].reader.parts
+    finished = dict.fromkeys(name for name in parts if all(name in job.finished for job in jobs))
+    totals = [FillCounts(n_files_skipped=len(finished)) for _ in jobs]
+    for total, job in zip(totals, jobs, strict=True):
+        for name in finished:
+            total.add(job.finished[name])
+    if finished:
+        logger.info("Skipping %d finished files", len(finished))
+    tasks = list(zip(*(job.tasks(seed, finished) for job in jobs), strict=True))
+    for by_job in execute(tasks):
+        for total, counts in zip(totals, by_job, strict=True):
+            total.add(counts)
+        logger.info("Written %d of %d files", totals[0].n_files, len(parts))
+    for folder in (url for job in jobs for url in job.output.urls):
+        _sweep(folder)
+    return totals
+
+
+def seed_to_resume(targets: Iterable[Destination | FolderJob], seed: int | None) -> int | None:
+    """Return the seed of the files that an earlier run finished, or else the one that was given."""
+    for target in targets:
+        if isinstance(target, FolderJob) and target.seed is not None:
+            if seed not in (None, target.seed):
+                raise InputError(
+                    f"{mention('resume')}: the finished files have {mention('seed', target.seed)}, "
+                    f"not {seed}."
+                )
+            seed = target.seed
+    return seed
 
 
 def _check_folder(folder: str, reader: FolderReader) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -110,7 +111,7 @@ def take_rows(piece: Any, start: int, rows: np.ndarray) -> Any:
 
 def _numbered(reader: Reader, n_bytes: int) -> Iterator[tuple[int, pa.Table]]:
     start = 0
-    for chunk in _timed(reader.chunks(n_bytes)):
+    for chunk in timed_chunks(reader, n_bytes):
         yield start, chunk.table
         start += len(chunk.table)
 
@@ -124,7 +125,7 @@ def model_counts(filled: Filled) -> FillCounts:
     )
 
 
-def _inapplicable(rows: Mapping[Any, np.ndarray], start: int, stop: int) -> Counter[str]:
+def count_inapplicable(rows: Mapping[Any, np.ndarray], start: int, stop: int) -> Counter[str]:
     counts = (np.diff(np.searchsorted(found, [start, stop]))[0] for found in rows.values())
     return by_name(list(map(str, rows)), counts)
 
@@ -133,7 +134,7 @@ def fill_table(imputer: Any, table: pa.Table) -> tuple[pa.Table, FillCounts]:
     """Fill one chunk with a fitted imputer."""
     filled = imputer.fill(table)
     counts = model_counts(filled)
-    counts.inapplicable = _inapplicable(filled.inapplicable, 0, len(table))
+    counts.inapplicable = count_inapplicable(filled.inapplicable, 0, len(table))
     count_novelties(counts, imputer, table)
     return filled.table, counts
 
@@ -143,7 +144,8 @@ def count_novelties(counts: FillCounts, imputer: Any, table: pa.Table) -> None:
     counts.count_novelties(view, imputer.schema_)
 
 
-def _timed(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+def timed_chunks(reader: Reader, n_bytes: int) -> Iterator[Chunk]:
+    chunks = reader.chunks(n_bytes)
     while True:
         with stage("read"):
             chunk = next(chunks, None)
@@ -163,7 +165,7 @@ def filler_from(filled: pa.Table, inapplicable: Mapping[Any, np.ndarray]) -> Chu
     def deal(chunks: Iterator[Chunk], start: int) -> Iterator[tuple[Chunk, pa.Table, FillCounts]]:
         for chunk in chunks:
             stop = start + len(chunk.table)
-            counts = FillCounts(inapplicable=_inapplicable(inapplicable, start, stop))
+            counts = FillCounts(inapplicable=count_inapplicable(inapplicable, start, stop))
             yield chunk, filled[start:stop], counts
             start = stop
 
@@ -187,37 +189,63 @@ def undo_unwritable(reader: Reader, chunk: Chunk, filled: pa.Table, codes: Codes
     return filled
 
 
+# Gives what a file is to record about its job, from its counts.
+Footer = Callable[[FillCounts], dict[str, str]]
+
+
+@dataclass
+class OpenOutput:
+    """One file that is being written, with its mask, and the counts of what it holds so far."""
+
+    reader: Reader
+    output: Destination
+    footer: Footer = lambda _: {}
+    counts: FillCounts = field(default_factory=lambda: FillCounts(n_files=1))
+
+    @contextmanager
+    def writing(self) -> Iterator[Callable[[Chunk, pa.Table, FillCounts], None]]:
+        """Yield a function that takes each item of a `ChunkFiller`, in order."""
+        reader, output, counts = self.reader, self.output, self.counts
+        with ExitStack() as stack:
+            # The output is finished last, so that its presence vouches for the mask.
+            footer = partial(self.footer, counts)
+            write = stack.enter_context(
+                open_writer(output.url, reader, footer=footer, highlight=output.highlight)
+            )
+            write_mask = output.mask and stack.enter_context(
+                open_writer(output.mask, reader, as_typed=False, is_mask=True)
+            )
+
+            def add(chunk: Chunk, filled: pa.Table, counted: FillCounts) -> None:
+                table, filled = chunk.table, undo_unwritable(reader, chunk, filled, output.codes)
+                counts.add(counted)
+                marks = counts.count_fills(table, filled, output.codes)
+                if unfilled := sorted(set(counts.left) & set(output.strict)):
+                    raise GapsRemainError(unfilled, output.url)
+                write(chunk, filled)
+                if write_mask:
+                    write_mask(chunk, pa.table(list(marks.T.astype(np.int8)), table.column_names))
+
+            yield add
+
+    def log_progress(self) -> None:
+        if self.counts.n_rows < self.reader.n_rows:
+            done = f"{self.counts.n_rows:,} of {self.reader.n_rows:,}"
+            logger.info("Written %s rows of %s", done, self.reader.label)
+
+
 def fill_file(
     reader: Reader,
     filler: ChunkFiller,
     output: Destination,
     *,
     first_row: int = 0,
-    footer: Callable[[FillCounts], dict[str, str]] = lambda _: {},
+    footer: Footer = lambda _: {},
 ) -> FillCounts:
     """Fill `reader` into one file."""
-    counts, mask = FillCounts(n_files=1), output.mask
-    with stage("write"), ExitStack() as stack:
-        # The output is finished last, so that its presence vouches for the mask.
-        write = stack.enter_context(
-            open_writer(
-                output.url, reader, footer=lambda: footer(counts), highlight=output.highlight
-            )
-        )
-        write_mask = mask and stack.enter_context(
-            open_writer(mask, reader, as_typed=False, is_mask=True)
-        )
-        for chunk, filled, counted in filler(_timed(reader.chunks(output.n_bytes)), first_row):
-            table = chunk.table
-            filled = undo_unwritable(reader, chunk, filled, output.codes)
-            counts.add(counted)
-            marks = counts.count_fills(table, filled, output.codes)
-            if unfilled := sorted(set(counts.left) & set(output.strict)):
-                raise GapsRemainError(unfilled, output.url)
-            write(chunk, filled)
-            if write_mask:
-                write_mask(chunk, pa.table(list(marks.T.astype(np.int8)), table.column_names))
-            if counts.n_rows < reader.n_rows:
-                done = f"{counts.n_rows:,} of {reader.n_rows:,}"
-                logger.info("Written %s rows of %s", done, reader.label)
-    return counts
+    file = OpenOutput(reader, output, footer)
+    with stage("write"), file.writing() as write:
+        for chunk, filled, counted in filler(timed_chunks(reader, output.n_bytes), first_row):
+            write(chunk, filled, counted)
+            file.log_progress()
+    return file.counts

@@ -13,7 +13,7 @@ from gpuimpute.report import canvas, tables
 from gpuimpute.report.canvas import AS_TYPED, BLUE, ORANGE
 from gpuimpute.report.page import Section, count, findings_section, write_page
 from gpuimpute.table import as_table
-from gpuimpute.uncertainty.multiple import Draws
+from gpuimpute.uncertainty.draws import Draws
 
 _MOST_COLUMNS = 8
 
@@ -56,8 +56,11 @@ def plot_traces(draws: Draws) -> Figure:
     return figure
 
 
-def draws_report(path: Any, draws: Draws) -> None:
-    """Write a page on what `multiple_impute` returned."""
+def draws_report(path: Any, draws: Draws, sampled_from: int | None = None) -> None:
+    """Write a page on what `multiple_impute` returned.
+
+    `sampled_from` is the number of rows in the whole input, if `draws` holds only a sample of them.
+    """
     traces, found, description = plot_traces(draws), draws.convergence, draws.description
     given = as_table(draws.original)
     table, *completed = (
@@ -76,9 +79,12 @@ def draws_report(path: Any, draws: Draws) -> None:
         )
     verdict = [
         lead,
-        f"Drew {count(len(draws), 'table')} of {count(table.n_rows, 'row')}.",
+        f"Drew {count(len(draws), 'table')} of {count(sampled_from or table.n_rows, 'row')}.",
         "The draws assume that whether a cell is missing depends only on what was observed.",
     ]
+    is_sample = table.n_rows < (sampled_from or 0)
+    if is_sample:
+        verdict.append(f"This page shows the {count(table.n_rows, 'row')} that were fitted.")
     rows = [
         {
             "column": canvas.visible(name),

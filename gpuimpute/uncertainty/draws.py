@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -171,6 +172,14 @@ class Draws(list[TableLike]):
         names = table.names or list(range(table.n_columns))
         gaps = self.description.rules.view(table, self.description.schema).gaps()
         return as_frame(table.select(range(len(names))), "pandas", names).mask(gaps)
+
+
+def worst_notes(by_table: Iterable[Mapping[str, int]]) -> Counter[str]:
+    """Each kind of cell that is at odds with a rule, with its highest count in any table."""
+    worst = Counter[str]()
+    for notes in by_table:
+        worst |= Counter(notes)
+    return worst
 
 
 def check_stackable(names: Any) -> None:

@@ -6,7 +6,6 @@ Nothing here imports scikit-learn. `multiple_impute` and the command use the eng
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import KW_ONLY
 from typing import Self
 
@@ -40,7 +39,7 @@ from gpuimpute.tags import stored
 from gpuimpute.uncertainty.chain import Chain
 from gpuimpute.uncertainty.completions import Purpose
 from gpuimpute.uncertainty.convergence import ChainHistory
-from gpuimpute.uncertainty.draws import Draws, DrawSettings
+from gpuimpute.uncertainty.draws import Draws, DrawSettings, worst_notes
 from gpuimpute.uncertainty.fitting import ChainSettings, fit_chain
 
 # With fewer observed values than this in a sample, a column's model has a bias of its own, which
@@ -272,9 +271,6 @@ class MultipleEngine(BaseEngine):
 
 def warn_of_draws(draws: Draws) -> None:
     """Warn of the cells that are at odds with a rule, by their highest count in any table."""
-    worst = Counter[str]()
-    for notes in draws.notes:
-        worst |= Counter(notes)
-    warn_of(worst)
+    warn_of(worst_notes(draws.notes))
     if draws.n_unplaced:
         warn_caller(f"{UNPLACED}: {draws.n_unplaced:,}")

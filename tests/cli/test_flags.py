@@ -62,10 +62,8 @@ def test_a_mode_refuses_the_flags_that_it_does_not_take(flag):
         run_toy(f"--draws 2 {flag}")
 
 
-@pytest.mark.parametrize(
-    "flag", ["--method rough", "--save-model m", "--indicators", "--resume", "--workers 2"]
-)
-def test_draws_refuses_what_needs_a_model(command, flag):
+@pytest.mark.parametrize("flag", ["--method rough", "--indicators"])
+def test_draws_refuses_what_is_for_single_fills(command, flag):
     error = command(f"impute penguins.csv -o out.csv --draws 2 {flag}", status=2).err
     assert f"{flag.split()[0]} cannot be combined with --draws" in error
 

@@ -162,9 +162,9 @@ def test_a_report_is_written(command):
         ("penguins.csv -o out.csv --memory lots", "lots"),
         ("penguins.csv -o out.csv --encoding klingon", "klingon"),
         ("penguins.csv -o out.csv --resume", "folder"),
-        ("penguins.csv -o out.csv --draws 2 --save-model m", "--draws"),
+        ("penguins.csv -o out.csv --draws 2 --save-model out-2.csv", "is also -o"),
         ("penguins.csv -o out.csv --draws 2 --forest cml", "--forest"),
-        ("penguins.csv -o out.csv --draws 2 --max-fit-rows 100", "344 rows"),
+        ("penguins.csv -o out.csv --draws 2 --mask out-2.csv", "is also -o"),
         ("penguins.csv -o out.csv --workers 2 --scheduler tcp://127.0.0.1:1", "not both"),
     ],
 )

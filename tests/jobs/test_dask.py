@@ -54,7 +54,7 @@ def count_models():
     rebuild, gi.RoughImputer.n_arrived = tags.rebuild, 0
 
     def counting(name, *rest):
-        gi.RoughImputer.n_arrived += name == "rough imputer"
+        gi.RoughImputer.n_arrived += name == "rough engine"
         return rebuild(name, *rest)
 
     # A worker still pickles by this name.
@@ -143,3 +143,12 @@ def test_workers_fill_the_chunks_of_one_file(command, gappy):
     command(f"impute in.csv -o alone.csv {FLAGS} --method rough")
     command(f"impute in.csv -o spread.csv {FLAGS} --method rough --workers 2 --memory 500kB")
     assert Path("spread.csv").read_bytes() == Path("alone.csv").read_bytes()
+
+
+def test_workers_draw_what_one_process_does(cluster, command, folder, gappy):
+    flags = f"--scheduler {cluster.scheduler_address} --jobs 1 --device cpu -q"
+    command(f"impute parts -o out --draws 2 --max-fit-rows 300 --seed 4 --save-model m {flags}")
+    command(f"apply m parts -o out.parquet {flags}")
+    expected = gi.multiple_impute(gappy, 2, max_fit_rows=300, random_state=4)[1]
+    for name in ("out-2", "out-2.parquet"):
+        pd.testing.assert_frame_equal(pd.read_parquet(name), expected, check_exact=True)
