@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # what editors and type checkers see
     from gpuimpute.imputation.published import rf_impute_unsupervised as rf_impute_unsupervised
     from gpuimpute.imputation.published import rough_fix as rough_fix
     from gpuimpute.imputation.scoring.compare import compare_imputers as compare_imputers
+    from gpuimpute.imputation.series.absent import add_absent_rows as add_absent_rows
     from gpuimpute.inspection.checks import inspect as inspect
     from gpuimpute.models.decision_tree import DecisionTreeClassifier as DecisionTreeClassifier
     from gpuimpute.models.naive_bayes import NaiveBayes as NaiveBayes
@@ -65,6 +66,7 @@ _HOMES = {
     "rf_impute_semisupervised": "imputation.published",
     "rf_impute_unsupervised": "imputation.published",
     "compare_imputers": "imputation.scoring.compare",
+    "add_absent_rows": "imputation.series.absent",
     "load": "api",
     "inspect": "inspection.checks",
     "DeviceError": "errors",

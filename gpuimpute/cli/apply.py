@@ -7,6 +7,7 @@ from typer import Argument
 from gpuimpute.cli.options import Batch, Display, Input, Machine, Outputs, Stacked
 from gpuimpute.errors import InputError
 from gpuimpute.io.options import ReadOptions
+from gpuimpute.settings import Setting
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A file from --save-model or .save().")]
 
@@ -20,6 +21,9 @@ def apply(
     machine: Machine,
     batch: Batch,
     stacked: Stacked = False,
+    remember: Annotated[
+        bool, Setting(None, "Add these rows to those that --keep-last kept, and rewrite MODEL.")
+    ] = False,
 ) -> None:
     """Fill new rows with a stored model."""
     from gpuimpute.api import load_engine
@@ -33,6 +37,8 @@ def apply(
     run = Run(input, outputs, machine, display, batch)
     run.check_paths(reads={"MODEL": model})
     imputer = load_engine(model, **run.computing())
+    if remember and not getattr(imputer, "keep_last", 0):
+        raise InputError(f"--remember: {model} keeps no rows. Fit it with --keep-last.")
     schema = imputer.schema_
     roles: dict[str, Any] = {"rules": imputer.description_.rules.written(schema)}
     roles["ignore"] = [
@@ -53,4 +59,8 @@ def apply(
             used = cluster.call(describe_device, options) if cluster else describe_device(options)
             counts = write_applied(imputer, reader, target, cluster)
         summary = summarise(reader, [run.output], counts, imputer)
+        if remember:
+            for chunk in reader.chunks(run.n_bytes):
+                imputer.remember(chunk.table)
+            imputer.save(model)
     run.finish(summary | {"device": used, "model": model})

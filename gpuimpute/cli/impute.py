@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from gpuimpute.cli.flags import given, named_columns
 from gpuimpute.cli.options import (
+    AbsentRows,
     Batch,
     Display,
     Input,
@@ -44,6 +45,9 @@ class Fitting:
     ] = "balanced"
     forest: Forest = "auto"
     max_fit_rows: MaxFitRows = None
+    keep_last: Annotated[
+        int, Setting("N", "Keep each group's last N rows in the saved model, for 'apply'.", least=0)
+    ] = 0
 
 
 def impute(
@@ -51,6 +55,7 @@ def impute(
     outputs: Outputs,
     roles: Roles,
     fitting: Fitting,
+    absent: AbsentRows,
     *,
     seed: Seed = None,
     save_model: SaveModel = None,
@@ -79,7 +84,10 @@ def impute(
 
     settings = _settings(roles) | given(fitting)
     settings["add_indicator"] = indicators
-    with _opened(run, reading, roles, settings) as reader:
+    if fitting.keep_last and save_model is None:
+        raise InputError("--keep-last keeps rows in a model, so it needs --save-model.")
+    with _opened(run, reading, roles, settings) as opened:
+        reader = run.completed(opened, absent, settings)
         target = run.target(reader, settings, settings, fitted_here=True)
         seed = seed_to_resume([target], seed)
         imputer = make_engine(**settings, **run.computing(), random_state=resolve_seed(seed))

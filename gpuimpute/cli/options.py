@@ -55,7 +55,8 @@ class Roles:
         Setting("COL", "Names a row's unit, such as a patient or a sensor; repeat for several."),
     ] = None
     time: Annotated[
-        str | None, Setting("COL", "Dates or numbers that order the rows within each group.")
+        list[str] | None,
+        Setting("COL", "Dates or numbers that order the rows; repeat for the parts of a time."),
     ] = None
     look_ahead: Annotated[
         bool, Setting(None, "Use only earlier rows as neighbours, as for a forecast.")
@@ -68,6 +69,23 @@ class Roles:
         str | None,
         Setting("F.toml", "Rules that fills must obey; 'gpuimpute inspect' drafts them."),
     ] = None
+
+
+@dataclass(frozen=True)
+class AbsentRows:
+    """Whether a series is completed before it is filled."""
+
+    add_rows: Annotated[
+        bool, Setting(None, "Add a row for each moment that a regular series lacks, and fill it.")
+    ] = False
+    step: Annotated[
+        str | None,
+        Setting("STEP", "The step for --add-rows, such as 1h. By default the usual one."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.step is not None and not self.add_rows:
+            raise InputError("--step needs --add-rows.")
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import signal
 import sys
 import threading
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from gpuimpute._version import __version__
 from gpuimpute.backend import get_backend
 from gpuimpute.cli.console import progress
-from gpuimpute.cli.options import Batch, Display, Machine, Outputs
+from gpuimpute.cli.options import AbsentRows, Batch, Display, Machine, Outputs
 from gpuimpute.cli.summary import print_summary
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
@@ -27,10 +28,11 @@ from gpuimpute.io.excel.formats import WORKBOOK
 from gpuimpute.io.formats import check_format, names_a_file, open_reader, output_format
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.io.parquet import FolderReader
-from gpuimpute.jobs.files import indicator_names
+from gpuimpute.jobs.files import indicator_names, with_absent_rows
 from gpuimpute.jobs.folders import FolderJob
 from gpuimpute.jobs.streaming import Destination, chunk_bytes
 from gpuimpute.rules.files import keys_for
+from gpuimpute.table.parsing import as_number
 
 if TYPE_CHECKING:
     from gpuimpute.jobs.cluster import Workers
@@ -92,6 +94,16 @@ class Run:
     ) -> AbstractContextManager[Reader]:
         logger.info("Reading %s", "standard input" if self.input == access.STREAM else self.input)
         return open_reader(self.input, reading, expected)
+
+    def completed(self, reader: Reader, absent: AbsentRows, roles: Mapping[str, Any]) -> Reader:
+        """The input, with its absent rows if they are asked for."""
+        if not absent.add_rows:
+            return reader
+        if isinstance(reader, FolderReader) and not names_a_file(self.output):
+            raise InputError("--add-rows writes one file. Name it, as in -o filled.parquet.")
+        number = as_number(absent.step)
+        step = absent.step if math.isnan(number) else number
+        return with_absent_rows(reader, {**roles, "step": step})
 
     def computing(self) -> dict[str, Any]:
         """The imputer's options that never change a result."""

@@ -21,6 +21,7 @@ MAX_LISTED = 30
 MAX_NAMED = 8
 MAX_WIDTH = 40
 _LIBRARIES = ("numpy", "numba", "pandas", "pyarrow", "scikit-learn")
+_OF_THE_TRIAL = ("method", "metric", "error", "error_low", "error_high", "baseline_error", "unlike")
 _REASONS = {
     "empty": "no values",
     "identifier": "identifier or free text",
@@ -34,6 +35,8 @@ def summarise(
     reader: Reader, outputs: list[str], counts: FillCounts, imputer: Any = None
 ) -> dict[str, Any]:
     """Describe a run in JSON's types."""
+    from gpuimpute.imputation.methods import baseline_name
+
     names = reader.schema.names
     columns: list[dict[str, Any]] = [
         {
@@ -45,7 +48,8 @@ def summarise(
             "n_unseen": counts.unseen[name],
             "unseen": counts.examples.get(name, []),
             "n_outside": counts.outside[name],
-            **dict.fromkeys(("method", "metric", "error", "baseline_error", "unit", "unlike")),
+            "long_gap": counts.long_gaps.get(name),
+            **dict.fromkeys((*_OF_THE_TRIAL, "unit")),
             "passed_through": None,
         }
         for name in names
@@ -58,6 +62,8 @@ def summarise(
         "n_gaps": counts.gaps.total(),
         "n_filled": counts.filled.total(),
         "n_left": counts.left.total(),
+        "n_added_rows": reader.n_added,
+        "long_gaps_in_seconds": counts.counts_seconds,
         "n_empty_rows": counts.n_empty_rows,
         "n_inapplicable": counts.inapplicable.total(),
         "n_unplaced_rows": counts.n_unplaced,
@@ -71,6 +77,7 @@ def summarise(
     }
     if imputer is not None:
         _add_model(columns, reader, imputer)
+        summary |= {"baseline": baseline_name(imputer.errors_)}
         summary |= {"method": imputer.method, "seed": imputer.seed_}
         summary |= {"device": imputer.device_, "forest": imputer.forest_}
     return summary
@@ -90,7 +97,7 @@ def _add_model(columns: list[dict[str, Any]], reader: Reader, imputer: Any) -> N
         is_key = keys is not None and column.position in keys.positions
         entry["passed_through"] = None if is_key else column.reason or None
         entry["unit"] = column.unit or None
-        for key in ("method", "metric", "error", "baseline_error", "unlike"):
+        for key in _OF_THE_TRIAL:
             value = row.get(key)
             entry[key] = None if isinstance(value, float) and not math.isfinite(value) else value
 
@@ -124,27 +131,38 @@ def print_summary(summary: dict[str, Any], stderr: bool = False) -> None:
         say()
         if scored:
             say("Errors come from known cells that were hidden the way the table lacks its own.")
-            say("The baseline is the median or mode. If a value is missing because of what it is,")
-            say("both are too low.")
+            if any(column["error_low"] is not None for column in filled):
+                say("The error on the real gaps is likely to lie within the range.")
+            say(f"The baseline is {summary['baseline']}.")
+            say("If a value is missing because of what it is, both are too low.")
     for line in _remarks(summary):
         say(line)
 
 
 def _table(columns: list[dict[str, Any]], scored: bool) -> Iterator[str]:
-    rows = [["column", "filled", "error", "baseline", "measure", "method"]]
+    has_ranges = any(column["error_low"] is not None for column in columns)
+    numbers = ["filled", "error", *["range"] * has_ranges, "baseline"]
+    rows = [["column", *numbers, "measure", "method"]]
     for column in columns:
         figures = [_figure(column[key]) for key in ("error", "baseline_error")]
         unit = ", seconds" * (column["unit"] == "s")
         words = [(column["metric"] or "") + unit, column["method"] or ""]
+        if has_ranges:
+            low, high = _figure(column["error_low"]), _figure(column["error_high"])
+            figures.insert(1, "-" if column["error_low"] is None else f"{low} to {high}")
         rows.append([printable(column["name"]), f"{column['n_filled']:,}", *figures, *words])
     widths = [min(max(map(cell_len, cells)), MAX_WIDTH) for cells in zip(*rows, strict=True)]
     for row in rows:
         pads = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [pads[j] + cell if 1 <= j <= 3 else cell + pads[j] for j, cell in enumerate(row)]
+        cells = [
+            pads[j] + cell if 1 <= j <= len(numbers) else cell + pads[j]
+            for j, cell in enumerate(row)
+        ]
         yield "  ".join(cells if scored else cells[:2]).rstrip()
 
 
 def _remarks(summary: dict[str, Any]) -> Iterator[str]:
+    from gpuimpute.imputation.filling import describe_long_gaps
     from gpuimpute.imputation.methods import NOTABLY_UNLIKE
 
     columns = summary["columns"]
@@ -191,6 +209,10 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
             f"The tables differ, with {min(filled):,} to {max(filled):,} fills. Each column is "
             "counted here as in its emptiest table."
         )
+    if summary["n_added_rows"]:
+        yield f"Added {_count(summary['n_added_rows'], 'row')} that the series lacked."
+    if long_gaps := {c["name"]: c["long_gap"] for c in columns if c["long_gap"]}:
+        yield describe_long_gaps(long_gaps, summary["long_gaps_in_seconds"])
     if summary["n_empty_rows"]:
         yield f"{_count(summary['n_empty_rows'], 'row')} had no value at all to guide the fill."
     if not fitted or fitted < summary["n_rows"]:  # a fit on all rows has warned of these

@@ -21,7 +21,14 @@ from gpuimpute.imputation.base_engine import BaseEngine
 from gpuimpute.imputation.effort import effort_named
 from gpuimpute.imputation.explaining.calibration import Calibration
 from gpuimpute.imputation.explaining.explanation import Explanation, FittedFacts
-from gpuimpute.imputation.filling import Filled, run_stages, write_fills
+from gpuimpute.imputation.filling import (
+    Filled,
+    find_long_gaps,
+    index_readings,
+    neighbours_among,
+    run_stages,
+    write_fills,
+)
 from gpuimpute.imputation.memory import check_fill, check_fit
 from gpuimpute.imputation.methods import (
     NOTHING,
@@ -31,12 +38,16 @@ from gpuimpute.imputation.methods import (
     without_trial,
 )
 from gpuimpute.imputation.roles import Description
-from gpuimpute.imputation.sampling import rows_to_fit
+from gpuimpute.imputation.sampling import FitSample, rows_to_fit
 from gpuimpute.imputation.saving import check_stages
+from gpuimpute.imputation.series.absent import warn_of_absent_rows
+from gpuimpute.imputation.series.history import History, last_rows
+from gpuimpute.imputation.series.shared import TimeTotals
 from gpuimpute.imputation.stages.base import Learner, Stage, move
 from gpuimpute.imputation.stages.censoring import CensoringLearner
 from gpuimpute.imputation.stages.kinds import learners_of_kinds
 from gpuimpute.imputation.stages.rough import RoughLearner
+from gpuimpute.imputation.stages.smoothing import ACROSS_GROUPS
 from gpuimpute.imputation.state import ROUGH, FillState
 from gpuimpute.imputation.training import Training
 from gpuimpute.inspection.finding import listed
@@ -56,6 +67,7 @@ from gpuimpute.table import (
     Columns,
     Table,
     TableLike,
+    align,
     as_label_table,
     as_table,
     restore,
@@ -95,6 +107,7 @@ class SharedParameters:
     group: Columns = None
     time: Columns = None
     look_ahead: bool = True
+    keep_last: int = 0
     ignore: Columns = None
     rules: RulesLike = None
     supervised: bool = False
@@ -133,10 +146,11 @@ class Engine(BaseEngine, SharedParameters):
         self._fit(table, self._labels(table, y), row_ids, keep_model=True, will_fill=False)
         return self
 
-    def fit_sample(self, X: TableLike, extra: np.ndarray) -> Self:
+    def fit_sample(self, X: TableLike, extra: np.ndarray, has_all_groups: bool = True) -> Self:
         """`fit` on a `table.sample.Sample` that was drawn elsewhere, as from a file."""
         table = as_table(X)
-        self._fit(table, self._labels(table, None), None, True, will_fill=False, extra=extra)
+        drawn = FitSample(np.arange(table.n_rows), extra, has_all_groups=has_all_groups)
+        self._fit(table, self._labels(table, None), None, True, will_fill=False, drawn=drawn)
         return self
 
     def fit_fill(
@@ -153,11 +167,43 @@ class Engine(BaseEngine, SharedParameters):
         filled.warn()
         return filled
 
-    def fill(self, X: TableLike) -> Filled:
-        """Fill a copy of `X` from the fitted state alone, and count the fills."""
+    def fill(self, X: TableLike, totals: TimeTotals | None = None) -> Filled:
+        """Fill a copy of `X` from the fitted state alone, and count the fills.
+
+        If `X` is some groups of a table, `totals` is the sum of the `time_totals` of all its parts.
+        """
         self._require_fitted()
         table = self._new_rows(X)
-        return self._write(self._fill(table, None, self._backend()))
+        return self._write(self._fill(table, None, self._backend(), totals))
+
+    def remember(self, X: TableLike) -> Self:
+        """Add the readings of `X` to those that `keep_last` keeps. Nothing is fitted again."""
+        self._require_fitted()
+        if self.description_.history is None:
+            raise InputError(f"this model keeps no rows; fit it with {mention('keep_last')}")
+        self._remember(self._new_rows(X), self.description_.history)
+        return self
+
+    @property
+    def fills_groups_apart(self) -> bool:
+        """Whether a table may be filled a few groups at a time. A network needs them all."""
+        return self.group is not None and not self._has_network(self.stages_)
+
+    @property
+    def compares_groups(self) -> bool:
+        """Whether `fill` needs `totals` to fill a few groups as it would among all the others."""
+        stage = neighbours_among(self.stages_)
+        return bool(stage and stage.compares_groups and stage.season and self.look_ahead)
+
+    def time_totals(self, X: TableLike) -> TimeTotals:
+        """Add up the groups of `X` at each time. The result is on the host."""
+        backend = self._backend()
+        rows, stages = self.description_.rows(self._new_rows(X), backend), self._stages_on(backend)
+        values = self.description_.encode(rows, None)
+        values, order = self._with_history(values, self.description_.order(rows), stages)
+        assert order is not None
+        readings = index_readings(stages, self.description_.layout, values, order, rows.censored)[0]
+        return move(readings.time_totals(), backend.to_host)
 
     def explain(self, X: TableLike) -> Explanation:
         """Fill `X` from the fitted state alone, and answer questions about each fill.
@@ -239,26 +285,27 @@ class Engine(BaseEngine, SharedParameters):
         row_ids: ArrayLike | None,
         keep_model: bool,
         will_fill: bool = True,
-        extra: np.ndarray | None = None,
+        drawn: FitSample | None = None,
     ) -> Filled | None:
+        """`drawn` describes `table` if it is a sample of a larger one."""
         # A fit that fails must not leave old stages beside a new schema.
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
         _ON_DEVICE.pop(self, None)
         backend, fills_labels = self._backend(), labels is not None
         effort_named(self.effort)  # A wrong name is refused by every method, before any work.
+        if check_count("keep_last", self.keep_last, least=0) and self.time is None:
+            raise InputError(f"{mention('keep_last')} needs {mention('time')}, to order the rows")
         self._check_size(table, backend, will_fill or fills_labels)
         self.seed_, self.device_ = resolve_seed(self.random_state), backend.description
         self.forest_, self.csv_styles_ = "native", styles_in(table.native)
         with backend.stage("sample"):
             sample = rows_to_fit(table, self._roles, self.max_fit_rows, row_ids, self.seed_)
         if sample is None:
-            done = self._learn(table, table, labels, backend, keep_model, extra)
+            done = self._learn(table, table, labels, backend, keep_model, drawn)
         else:
             some_labels = None if labels is None else labels.take(sample.rows)
-            self._learn(
-                table, table.take(sample.rows), some_labels, backend, keep_model, sample.extra
-            )
+            self._learn(table, table.take(sample.rows), some_labels, backend, keep_model, sample)
             if (kept := self.calibration_) is not None:
                 self.calibration_ = replace(kept, origins=sample.rows[kept.origins])
             if will_fill or fills_labels:
@@ -267,6 +314,8 @@ class Engine(BaseEngine, SharedParameters):
             self.transduction_ = restore(labels, schema, done.filled[:, -1:], backend, [0])
         if not keep_model:
             _ON_DEVICE.pop(self, None)
+        elif self.keep_last:
+            self._remember(table, History.empty(self.description_.layout.n_columns))
         return self._write(done) if will_fill else None
 
     def _learn(
@@ -276,16 +325,25 @@ class Engine(BaseEngine, SharedParameters):
         labels: Table | None,
         backend: Backend,
         keep_model: bool,
-        extra: np.ndarray | None,
+        drawn: FitSample | None,
     ) -> _Done:
         """Fit on the `sample` of `table`, which fills it."""
+        has_all_groups = drawn is None or drawn.has_all_groups
         with backend.stage("schema"):
-            description = self._roles.describe(sample, labels)
+            description = self._roles.describe(sample, labels, has_all_groups)
             self.description_, schema = description, description.schema
             gap_counts = description.rules.view(table, schema).gap_counts()
         self.indicated_ = np.flatnonzero(gap_counts).tolist()
         self._roles.warn_of_skipped(schema, gap_counts)
         description.warn_of_findings(sample, backend)
+        if self.keep_last and description.rules.censored:
+            raise InputError(
+                f"{mention('keep_last')} cannot be used with the rules below and above"
+            )
+        keys, sees_all_rows = description.keys, drawn is None or sample is not table
+        if keys is not None and keys.time is not None and sees_all_rows:
+            view = description.rules.view(table, schema)
+            warn_of_absent_rows(keys.group_hashes(view), keys.time_cells(view))
         rows = description.rows(sample, backend)
         values = description.encode(rows, labels)
         state = FillState(
@@ -299,11 +357,13 @@ class Engine(BaseEngine, SharedParameters):
             state,
             self.seed_,
             description.wanted,
-            extra=np.zeros(len(values), bool) if extra is None else extra,
+            extra=np.zeros(len(values), bool) if drawn is None else drawn.extra,
             for_new_rows=keep_model or sample is not table,
             models_complete_columns=keep_model or gaps_beyond_sample,
             conditions=rows.conditions(),
             key_columns=description.key_columns,
+            is_sample=drawn is not None and drawn.is_drawn,
+            has_all_groups=has_all_groups,
         )
         with show_progress(self.verbose), backend.stage("combine"):
             if training.wanted.any() or rows.censored is not None:
@@ -364,17 +424,59 @@ class Engine(BaseEngine, SharedParameters):
         if will_fill:
             check_fill(backend, table.n_rows, n_columns, self.has_keys)
 
-    def _fill(self, table: Table, labels: Table | None, backend: Backend) -> _Done:
+    def _fill(
+        self, table: Table, labels: Table | None, backend: Backend, totals: TimeTotals | None = None
+    ) -> _Done:
         description = self.description_
         check_fill(backend, table.n_rows, len(description.layout.n_levels), self.has_keys)
         rows, stages = description.rows(table, backend), self._stages_on(backend)
         values, order = description.encode(rows, labels), description.order(rows)
         with backend.stage("combine"):
-            filled = run_stages(stages, description, values, order, backend, rows.censored)
-            return _Done(rows, order, *filled)
+            values, longer = self._with_history(values, order, stages)
+            found = run_stages(stages, description, values, longer, backend, rows.censored, totals)
+            return _Done(rows, order, *(matrix[: table.n_rows] for matrix in found))
+
+    @staticmethod
+    def _has_network(stages: list[Stage]) -> bool:
+        return any(ACROSS_GROUPS in stage.provides for stage in stages)
+
+    def _with_history(
+        self, values: Array, order: Order | None, stages: list[Stage]
+    ) -> tuple[Array, Order | None]:
+        """Append the kept rows that precede those of a call."""
+        if order is None or self.description_.history is None:
+            return values, order
+        kept = self.description_.history.before(order.keys, self._has_network(stages))
+        backend, keys = order.backend, order.keys
+        assert keys.times is not None
+        groups, times = np.append(keys.groups, kept.groups), np.append(keys.times, kept.times)
+        values = backend.xp.concatenate([values, backend.to_device(kept.values)])
+        return values, Order(backend, replace(keys, groups=groups, times=times))
+
+    def _remember(self, table: Table, so_far: History) -> None:
+        description, backend = self.description_, self._backend()
+        assert description.keys is not None
+        view = description.rules.view(table, description.schema)
+        keys = description.keys.read(view, align(view, description.schema))
+        if len(last := last_rows(keys, self.keep_last)):
+            assert keys.times is not None
+            values = description.encode(description.rows(table.take(last), backend), None)
+            new = History(keys.groups[last], keys.times[last], backend.to_host(values))
+            so_far = so_far.updated(new, self.keep_last)
+        self.description_ = replace(description, history=so_far)
 
     def _write(self, done: _Done) -> Filled:
         indicated = self.indicated_ if self.add_indicator else []
         rows, order, filled, fallback = done
         with rows.backend.stage("restore"):
-            return write_fills(rows, self.description_, filled, fallback, order, indicated)
+            written = write_fills(rows, self.description_, filled, fallback, order, indicated)
+            if long_gaps := find_long_gaps(
+                rows, self.description_, self.errors_, order, written.n_filled
+            ):
+                in_seconds = self._counts_seconds(rows.view)
+                return replace(written, long_gaps=long_gaps, counts_seconds=in_seconds)
+            return written
+
+    def _counts_seconds(self, view: Table) -> bool:
+        keys = self.description_.keys
+        return keys is not None and keys.counts_seconds(view.select(align(view, self.schema_)))

@@ -16,8 +16,9 @@ target : column, optional
     The column of X that holds a label. It informs the fills, and its own gaps are filled.
 group : columns, optional
     They name a row's unit: a patient, a shop, a sensor. Its other rows then inform its fills.
-time : column, optional
+time : columns, optional
     Dates or numbers that order the rows, within each group. Neighbours then inform the fills.
+    Several columns are the parts of one time. A level of the index serves as a column.
 look_ahead : bool, default True
     False uses only earlier rows as neighbours, for the features of a forecast.
 ignore : columns, optional
@@ -27,6 +28,8 @@ rules : dict or path, optional
     "{fitting}": """\
 supervised : bool, default False
     Use the y of `fit` as such a label. Its completed form is then `transduction_`.
+keep_last : int, default 0
+    With `time`, keep so many of each group's last rows in the model, as neighbours for new rows.
 add_indicator : bool, default False
     Append a flag for each column that had gaps when fitted.
 effort : {"fast", "balanced", "best"}, default "balanced"
@@ -45,6 +48,7 @@ verbose : bool, default False
     "{attributes}": """\
 errors_ : DataFrame
     A row for each filled column: its error on hidden cells, beside the median's or the mode's.
+    With `time` it is beside a line's, and has its range and the longest gap that was tested.
 unlike_ : Series
     The share of each column's gaps in rows unlike any that have it. Their error is not known.
 history_ : DataFrame

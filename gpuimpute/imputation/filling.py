@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ import pandas as pd
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.roles import Description
+from gpuimpute.imputation.series.outages import FAR_LONGER, describe_length, longest_runs
 from gpuimpute.imputation.series.readings import Readings
+from gpuimpute.imputation.series.shared import TimeTotals
 from gpuimpute.imputation.stages.base import Stage
+from gpuimpute.imputation.stages.group_values import ONE_VALUE
 from gpuimpute.imputation.stages.neighbours import Neighbours
 from gpuimpute.imputation.stages.rough import RoughFix
 from gpuimpute.imputation.stages.smoothing import Smoothing
@@ -22,6 +26,7 @@ from gpuimpute.models.order import Order
 from gpuimpute.progress import warn_caller
 from gpuimpute.rules.censoring.gaps import CensoredGaps
 from gpuimpute.rules.rows import EncodedRows, warn_of
+from gpuimpute.settings import mention
 from gpuimpute.table import TableLike, align
 from gpuimpute.tags import stored
 
@@ -29,6 +34,8 @@ INDICATOR = "missingindicator_"
 UNPLACED = (
     "Rows that lack their group or time, which is left empty, and were filled from their own cells"
 )
+LONG_GAPS = "Some fills lie in a gap far longer than any on which the error was measured"
+_MOST_NAMED = 8
 _BYTES_A_CELL, _BYTES_A_TREE = 96, 8  # that the stages need for each row of a chunk
 
 
@@ -44,14 +51,30 @@ class Filled:
     n_unplaced: int = 0  # rows without a group or a time, which only their own cells informed
     inapplicable: Mapping[Any, np.ndarray] = field(default_factory=dict)  # rows, by column
     notes: Mapping[str, int] = field(default_factory=dict)  # cells that are at odds with a rule
+    # The length of a column's longest run of fills, where the stated error does not describe it.
+    long_gaps: Mapping[Any, float] = field(default_factory=dict)
+    counts_seconds: bool = False  # the unit of `long_gaps`, which is otherwise the time column's
 
     def __setstate__(self, state: dict[str, Any]) -> None:  # release 0.1.0 had fewer fields
-        vars(self).update({"inapplicable": {}, "notes": {}} | state)
+        vars(self).update({"inapplicable": {}, "notes": {}, "long_gaps": {}} | state)
 
     def warn(self) -> None:
         warn_of(self.notes)
         if self.n_unplaced:
             warn_caller(f"{UNPLACED}: {self.n_unplaced:,}")
+        if self.long_gaps:
+            warn_caller(describe_long_gaps(self.long_gaps, self.counts_seconds))
+
+
+def describe_long_gaps(lengths: Mapping[Any, float], in_seconds: bool) -> str:
+    """The sentences that name the `Filled.long_gaps`."""
+    longest_first = sorted(lengths, key=lengths.__getitem__, reverse=True)
+    named = [f"{name!r} ({describe_length(lengths[name], in_seconds)})" for name in longest_first]
+    more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+    return (
+        f"{LONG_GAPS}: {', '.join(named[:_MOST_NAMED])}{more}. The error there may be much larger. "
+        f"To leave such gaps empty, set max_gap in {mention('rules')}."
+    )
 
 
 def run_stages(
@@ -61,10 +84,12 @@ def run_stages(
     order: Order | None,
     backend: Backend,
     censored: CensoredGaps | None = None,
+    totals: TimeTotals | None = None,
 ) -> tuple[Array, Array]:
     """Return (n, p) fills, valid in the gaps, and the cells that got the rough fix.
 
-    `values` is overwritten, a chunk at a time.
+    `values` is overwritten, a chunk at a time. `totals` are those of the whole table, if these rows
+    are some of its groups.
     """
     xp, last = backend.xp, [stage for stage in stages if stage.takes_all_rows]
     layout = described.layout
@@ -73,9 +98,8 @@ def run_stages(
     # The rough fix needs no workspace, unless rules have put fills of their own into `values`.
     if len(stages) == 1 and isinstance(stages[0], RoughFix) and not described.rules:
         return xp.broadcast_to(stages[0].fills, values.shape), xp.isnan(values)
-    n_trees = max((stage.n_trees for stage in stages), default=0)
-    step = max(1, backend.budget // (_BYTES_A_CELL * values.shape[1] + _BYTES_A_TREE * n_trees + 1))
-    survey = None if order is None else _survey(stages, layout, values, order, step, censored)
+    step = _rows_a_chunk(stages, layout, backend)
+    survey = None if order is None else _survey(stages, layout, values, order, censored, totals)
     whole = FillState(backend, layout, values.copy(), order=order) if last else None
     fallback, rows = xp.zeros(values.shape, bool), xp.nonzero(xp.isnan(values).any(axis=1))[0]
     for first in range(0, len(rows), step):
@@ -98,36 +122,86 @@ def _survey(
     layout: Layout,
     values: Array,
     order: Order,
-    step: int,
     censored: CensoredGaps | None,
+    totals: TimeTotals | None,
 ) -> Survey | None:
-    """Run all the rows through the stages that precede `Neighbours`, and index their readings."""
-    place = next((k for k, stage in enumerate(stages) if isinstance(stage, Neighbours)), None)
-    if place is None:
+    """Gather what the stages of a series need of all the rows, before any chunk is filled."""
+    if (neighbours := neighbours_among(stages)) is None:
         return None
-    backend, neighbours = order.backend, stages[place]
-    assert isinstance(neighbours, Neighbours)
+    readings, screened = index_readings(stages, layout, values, order, censored)
+    smoothings = [stage for stage in stages if isinstance(stage, Smoothing)]
+    smoothed = {stage.source: stage.smooth(order, screened) for stage in smoothings}
+    has_other_groups = totals is not None or order.n_groups > 1
+    if neighbours.compares_groups and order.timed and order.look_ahead and has_other_groups:
+        with order.backend.stage("neighbours"):
+            readings.compare_groups(totals)
+    return Survey(readings, smoothed)
+
+
+def neighbours_among(stages: list[Stage]) -> Neighbours | None:
+    return next((stage for stage in stages if isinstance(stage, Neighbours)), None)
+
+
+def index_readings(
+    stages: list[Stage], layout: Layout, values: Array, order: Order, censored: CensoredGaps | None
+) -> tuple[Readings, Array]:
+    """Run all the rows through the stages that precede `Neighbours`, and index their readings.
+
+    The values are returned too, as those stages leave them: without the wild ones.
+    """
+    backend, neighbours = order.backend, neighbours_among(stages)
+    assert neighbours is not None
+    earlier = list(takewhile(lambda stage: stage is not neighbours, stages))
     screened, numbers, residuals = (backend.xp.empty(values.shape) for _ in range(3))
+    step = _rows_a_chunk(earlier, layout, backend)
     for first in range(0, len(values), step):
         chunk = slice(first, first + step)
         beyond_limits = censored and censored.take(chunk)
         state = FillState(backend, layout, values[chunk], censored=beyond_limits)
-        for stage in stages[:place]:
+        for stage in earlier:
             stage.run(state)
-        screened[chunk] = state.values  # without the wild values that a fence sets aside
+        screened[chunk] = state.values
         numbers[chunk] = state.numbers - state.centres
         residuals[chunk] = state.numbers - state.start
-    smoothings = [stage for stage in stages if isinstance(stage, Smoothing)]
-    smoothed = {stage.source: stage.smooth(order, screened) for stage in smoothings}
-    del screened
     with backend.stage("neighbours"):
         readings = Readings(order, layout.n_levels, values, numbers, residuals, neighbours.known)
         del numbers, residuals
-        if neighbours.season is not None:
+        if order.timed:
             readings.standardise(neighbours.spreads)
-            if neighbours.compares_groups and order.look_ahead and order.n_groups > 1:
-                readings.compare_groups()
-    return Survey(readings, smoothed)
+    return readings, screened
+
+
+def _rows_a_chunk(stages: list[Stage], layout: Layout, backend: Backend) -> int:
+    n_trees = max((stage.n_trees for stage in stages), default=0)
+    return max(
+        1, backend.budget // (_BYTES_A_CELL * layout.n_columns + _BYTES_A_TREE * n_trees + 1)
+    )
+
+
+def find_long_gaps(
+    rows: EncodedRows,
+    description: Description,
+    errors: pd.DataFrame,
+    order: Order | None,
+    n_filled: pd.Series,
+) -> dict[Any, float]:
+    """The length of each column's longest run of fills, if it is far beyond any that was tested.
+
+    A column is passed over if a rule decides which of its gaps are filled, or if it does not change
+    within a group.
+    """
+    if order is None or "longest_tested" not in errors:
+        return {}
+    limits, rules = np.full(len(description.schema.modelled), np.inf), description.rules
+    for j, row, n_fills in zip(
+        description.filled_columns, errors.itertuples(), n_filled, strict=True
+    ):
+        rule = rules.by_column.get(j)
+        is_ruled = j in rules.filled_by_rule or (rule and (rule.max_gap or rule.only_if))
+        if n_fills and not is_ruled and row.method != ONE_VALUE:
+            limits[j] = FAR_LONGER * row.longest_tested
+    longest = longest_runs(order, rows.gaps, rows.gaps, limits)
+    return {description.schema.modelled[j].name: float(longest[j]) for j in np.flatnonzero(longest)}
 
 
 def write_fills(

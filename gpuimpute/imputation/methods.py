@@ -16,6 +16,7 @@ import pandas as pd
 
 from gpuimpute.imputation.roles import Description
 from gpuimpute.imputation.scoring.trial import NO_CELLS, HeldOut, Trial, start_trial
+from gpuimpute.imputation.scoring.yardstick import Yardstick, measure_yardstick
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.training import Training
 from gpuimpute.progress import logger
@@ -39,6 +40,7 @@ class FittedMethod:
     history: list[float] = field(default_factory=list)  # the relative loss after each pass
     held_out: HeldOut = NO_CELLS
     trial: Trial | None = None
+    yardstick: Yardstick | None = None  # only for rows with times
 
 
 NOTHING = FittedMethod([], [], 0, np.empty(0), np.empty(0), np.empty(0))
@@ -74,11 +76,12 @@ def fit_method(learners: list[Learner], training: Training) -> FittedMethod:
         trial.method_names(),
         trial.findings.n_iter,
         np.where(is_measured, trial.errors(held_out.fills), np.nan),
-        trial.errors(trial.rough_fills),
+        trial.errors(trial.baseline_fills),
         trial.unlike,
         trial.history(),
         held_out,
         trial,
+        measure_yardstick(trial, held_out.fills),
     )
 
 
@@ -90,11 +93,23 @@ def error_tables(
     for j in description.filled_columns:
         column = description.schema.modelled[j]
         if j in filled_by_rule:
-            method, errors = filled_by_rule[j], (np.nan, np.nan)
+            method, pair = filled_by_rule[j], (np.nan, np.nan)
         else:
-            method, errors = fitted.methods[j], (fitted.errors[j], fitted.baseline_errors[j])
+            method, pair = fitted.methods[j], (fitted.errors[j], fitted.baseline_errors[j])
         metric = "share wrong" if column.levels else "rmse"
-        rows.append((gap_counts[column.position], method, metric, *map(column.own_units, errors)))
+        rows.append((gap_counts[column.position], method, metric, *map(column.own_units, pair)))
     headings = ["n_filled", "method", "metric", "error", "baseline_error"]
     names, unlike = description.filled_names, fitted.unlike[list(description.filled_columns)]
-    return pd.DataFrame(rows, names, headings), pd.Series(unlike, names, float, "unlike")
+    errors = pd.DataFrame(rows, names, headings)
+    if fitted.yardstick is not None:
+        factors, longest = (part[list(description.filled_columns)] for part in fitted.yardstick)
+        highest = np.where(errors["metric"] == "share wrong", 1.0, np.inf)
+        errors["error_low"] = errors["error"] / factors
+        errors["error_high"] = np.minimum(errors["error"] * factors, highest)
+        errors["longest_tested"] = longest
+    return errors, pd.Series(unlike, names, float, "unlike")
+
+
+def baseline_name(errors: pd.DataFrame) -> str:
+    """What the `baseline_error` of an imputer's `errors_` is the error of."""
+    return "a line between neighbours" if "error_low" in errors else "the median or mode"

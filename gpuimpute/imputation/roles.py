@@ -19,6 +19,7 @@ from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.layout import Layout
+from gpuimpute.imputation.series.history import History
 from gpuimpute.inspection.checks import unanswered_findings, warning_of
 from gpuimpute.models.order import Order
 from gpuimpute.progress import warn_caller
@@ -30,8 +31,9 @@ from gpuimpute.settings import mention
 from gpuimpute.storage import checks
 from gpuimpute.table import Column, Columns, Schema, Table, align, encode, infer_schema
 from gpuimpute.table.base import LABELS, TIMES
-from gpuimpute.table.keys import KeyColumns
-from gpuimpute.tags import stored
+from gpuimpute.table.keys import KeyColumns, index_levels, locate_keys
+from gpuimpute.table.times import are_parts_of_a_time
+from gpuimpute.tags import Fields, stored
 
 # A column may have only one of these roles, except that the target may be among those to fill.
 _EXCLUSIVE = ("group", "time", "ignore", "target", "columns")
@@ -45,7 +47,7 @@ _LEFT_BECAUSE = {
 }
 
 
-@stored("description")
+@stored("description", version=2)
 @dataclass(frozen=True)
 class Description:
     """What each column is, and which are filled and which inform."""
@@ -56,6 +58,12 @@ class Description:
     filled_columns: tuple[int, ...]  # of the matrix
     keys: KeyColumns | None = None
     rules: Rules = NO_RULES
+    history: History | None = None  # each group's last rows, if the model keeps them
+
+    @staticmethod
+    def upgrade(version: int, fields: Fields) -> Fields:
+        """Version 1 kept no rows, which the default says."""
+        return fields
 
     @property
     def filled_names(self) -> pd.Index:
@@ -134,6 +142,8 @@ class Description:
             checks.check_type(keys, KeyColumns)
             checks.check_positions(keys.positions, len(self.schema.columns), "group and time")
             checks.require(type(keys.origin) is int and type(keys.look_ahead) is bool, "time")
+            n_units = len(keys.times) if keys.more_times else 0
+            checks.require(len(keys.units) == n_units and are_parts_of_a_time(keys.units), "time")
         _require_time(self.rules, keys)
         if (labels := self.label_schema) is not None:
             checks.require(len(labels.columns) == len(labels.modelled) == 1, "label")
@@ -150,6 +160,10 @@ class Description:
             checks.check_array(self.layout.allowed, bool, (width, width), "predictors")
         checks.check_positions([] if label is None else [label], width, "label")
         checks.check_positions(self.filled_columns, len(self.schema.modelled), "filled columns")
+        if self.history is not None:
+            checks.check_type(self.history, History)
+            checks.require(keys and keys.times and not self.rules.censored, "kept rows")
+            self.history.check(self.layout.n_levels)
 
 
 @dataclass(frozen=True)
@@ -192,12 +206,27 @@ class ColumnRoles:
 
     def bind(self, table: Table) -> tuple[Binding, KeyColumns | None]:
         """Check all that is named against `table`, before any work."""
-        found = {name: self.locate(table, name) for name in _EXCLUSIVE}
-        for name in ("target", "time"):
-            if (named := found[name]) is not None and len(named) != 1:
-                raise InputError(
-                    f"{name}={getattr(self, name)!r} must name one column, not {len(named)}"
-                )
+        binding, keys = self._bind(table)
+        if keys is not None and keys.time is not None:
+            keys = keys.starting_at(keys.time_cells(binding.view))
+        return binding, keys
+
+    def key_columns(self, piece: Table) -> KeyColumns | None:
+        """Where a table holds its keys, judged by a piece of it that may have no time."""
+        return self._bind(piece)[1]
+
+    def _bind(self, table: Table) -> tuple[Binding, KeyColumns | None]:
+        groups, times = (locate_keys(table, getattr(self, name), name) for name in _EXCLUSIVE[:2])
+        if self.time is not None and not times:
+            raise InputError(f"time={self.time!r} must name a column")
+        if levels := set(index_levels(table)).intersection(groups, times):
+            raise InputError(f"{min(levels)!r} is in both {mention('group')} and {mention('time')}")
+        found = {name: self.locate(table, name) for name in _EXCLUSIVE[2:]}
+        found["group"], found["time"] = (
+            [k for k in keys if isinstance(k, int)] for keys in (groups, times)
+        )
+        if (targets := found["target"]) is not None and len(targets) != 1:
+            raise InputError(f"target={self.target!r} must name one column, not {len(targets)}")
         for one, other in combinations(_EXCLUSIVE, 2):
             both = set(found[one] or ()) & set(found[other] or ())
             if both and (one, other) != ("target", "columns"):
@@ -205,15 +234,18 @@ class ColumnRoles:
                     f"column {table.name_of(min(both))!r} is in both {mention(one)} and "
                     f"{mention(other)}; leave it out of one"
                 )
-        groups, times = found["group"] or [], found["time"] or []
         binding = Binding(self.rules, table, found["ignore"] or ())
         if not (groups or times):
             return binding, None
-        time = times[0] if times else None
-        return binding, KeyColumns.of(binding.view, groups, time, bool(self.look_ahead))
+        return binding, KeyColumns.of(binding.view, groups, times, bool(self.look_ahead))
 
-    def describe(self, table: Table, labels: Table | None = None) -> Description:
-        """Decide what each column of `table` is. `labels` is a label outside the table."""
+    def describe(
+        self, table: Table, labels: Table | None = None, has_all_groups: bool = True
+    ) -> Description:
+        """Decide what each column of `table` is. `labels` is a label outside the table.
+
+        If `table` is a sample that lacks some groups, no model may lean on knowing the group.
+        """
         binding, keys = self.bind(table)
         categorical, to_fill, predictors = (
             self.locate(table, name) for name in ("categorical", "columns", "predictors")
@@ -221,7 +253,7 @@ class ColumnRoles:
         targets = self.locate(table, "target") or []
         target = targets[0] if targets else None
         unused, key_positions = self.unused(table), [] if keys is None else keys.positions
-        key_types = {} if keys is None else _key_types(binding.view, keys)
+        key_types = {} if keys is None else _key_types(binding.view, keys, has_all_groups)
         rules, schema = binding.finish(
             ignore=unused | set(key_positions).difference(key_types),
             keep={*(to_fill or ()), *(predictors or ()), *(categorical or ()), *targets},
@@ -258,14 +290,14 @@ class ColumnRoles:
                 warn_caller(why.format(", ".join(names)))
 
 
-def _key_types(table: Table, keys: KeyColumns) -> dict[int, bool]:
+def _key_types(table: Table, keys: KeyColumns, with_groups: bool) -> dict[int, bool]:
     """The key columns that trees can split on too, and whether each is a category."""
     types = {}
     for position in keys.positions:
-        cells, is_group = table.read(position), position != keys.time
+        cells, is_group = table.read(position), position in keys.groups
         if not is_group and cells.kind not in LABELS:
             types[position] = False
-        elif is_group and cells.kind not in TIMES:
+        elif is_group and with_groups and cells.kind not in TIMES:
             observed = cells.values[~cells.missing]
             if len(table.xp.unique(observed)) <= min(_MOST_GROUPS, len(observed) / 2):
                 types[position] = True

@@ -18,7 +18,7 @@ from gpuimpute.imputation.series.readings import Readings
 from gpuimpute.models.order import Order
 from gpuimpute.rules.censoring.gaps import CensoredGaps
 
-__all__ = ["FEW_LEVELS", "ROUGH", "FillState", "Layout", "Source"]
+__all__ = ["FEW_LEVELS", "LINE", "ROUGH", "FillState", "Layout", "Source"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Source:
 
 
 ROUGH = Source("rough", usual_weight=0.0)
+# A line between the neighbouring readings, or for a category the nearest one.
+LINE = Source("interpolation", usual_weight=0.2, for_categories=False)
 
 
 @dataclass(frozen=True)

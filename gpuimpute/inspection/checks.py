@@ -31,7 +31,7 @@ from gpuimpute.inspection.meanings import odd_meanings
 from gpuimpute.inspection.orders import orders
 from gpuimpute.inspection.result import Inspection
 from gpuimpute.inspection.sample import SampledColumn, sample_rows, take_sample
-from gpuimpute.inspection.series import keys
+from gpuimpute.inspection.series import propose_keys
 from gpuimpute.inspection.values import odd_values
 from gpuimpute.parameters import checking_options
 from gpuimpute.rules.formula import parse
@@ -71,16 +71,17 @@ def inspect(X: TableLike) -> Inspection:
     table = as_table(X)
     if not (table.n_rows and table.n_columns):
         raise InputError(f"the table has {table.n_rows} rows and {table.n_columns} columns")
-    columns = take_sample(table, MOST_ROWS, _MOST_CELLS)
+    sample = sample_rows(table, MOST_ROWS, _MOST_CELLS)
+    columns = take_sample(sample, MOST_ROWS, _MOST_CELLS)
     with np.errstate(all="ignore"):
-        found = _all_findings(columns)
+        found = _all_findings(sample, columns)
     positions = {column.name: column.position for column in columns}
-    found = sorted(_without_circles(found), key=lambda finding: positions[finding.column])
+    found = sorted(_without_circles(found), key=lambda finding: positions.get(finding.column, -1))
     n_rows = len(columns[0].values) if columns else table.n_rows
     return Inspection(tuple(merge_causes(found)), n_rows)
 
 
-def _all_findings(columns: list[SampledColumn]) -> list[Finding]:
+def _all_findings(sample: Table, columns: list[SampledColumn]) -> list[Finding]:
     found = _value_findings(columns)
     columns = _without_codes(columns, found)
     found += [finding for column in columns for finding in odd_meanings(column)]
@@ -102,8 +103,8 @@ def _all_findings(columns: list[SampledColumn]) -> list[Finding]:
     derived_names = {finding.column for finding in derived}
     found += orders([column for column in quantities if column.name not in derived_names])
     found += mostly_zero([column for column in quantities if column.name not in derived_names])
-    proposed = list(keys(columns))
-    found += [*proposed, *series_kinds(columns, proposed)]
+    if proposed := propose_keys(sample, columns):
+        found += [*proposed.findings(), *series_kinds(columns, proposed)]
     return found
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 
 from gpuimpute.inspection.finding import Finding
 from gpuimpute.inspection.sample import SampledColumn
+from gpuimpute.inspection.series import ProposedKeys
 from gpuimpute.settings import mention
 from gpuimpute.table.keys import RowKeys
 
@@ -120,19 +121,17 @@ class SortedRows:
         return changes[is_step], durations[is_step]
 
 
-def series_kinds(columns: list[SampledColumn], proposed: list[Finding]) -> Iterator[Finding]:
+def series_kinds(columns: list[SampledColumn], proposed: ProposedKeys) -> Iterator[Finding]:
     """The findings that need an order of rows, in the one that the `proposed` keys give."""
-    roles = {name: finding.kind for finding in proposed for name in finding.columns}
-    times = [column for column in columns if roles.get(column.name) == "time"]
-    if len(times) != 1 or not (times[0].is_number or times[0].kind == "datetime"):
-        return
-    groups = np.ones(len(times[0].values), np.int64)
-    if keys := [column.values for column in columns if roles.get(column.name) == "group"]:
-        groups += np.unique(np.nan_to_num(keys), axis=1, return_inverse=True)[1].ravel()
-    rows = SortedRows(RowKeys(groups, times[0].values))
-    others = [column for column in columns if column.name not in roles]
+    time, key_names = proposed.time, list(proposed.time_names)
+    groups = np.ones(len(time.values), np.int64)
+    if proposed.group is not None:
+        groups += np.unique(np.nan_to_num(proposed.group.values), return_inverse=True)[1]
+        key_names.append(proposed.group.name)
+    rows = SortedRows(RowKeys(groups, time.values))
+    others = [column for column in columns if column.name not in key_names]
     yield from running_totals(others, rows)
-    yield from _long_outages(others, rows, dated=times[0].kind == "datetime")
+    yield from _long_outages(others, rows, dated=time.kind == "datetime")
 
 
 def running_totals(columns: list[SampledColumn], rows: SortedRows) -> Iterator[Finding]:

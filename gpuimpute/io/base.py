@@ -68,6 +68,7 @@ class Reader(ABC):
     schema: pa.Schema
     n_rows: int
     markers: Counter[str]
+    n_added = 0  # the rows that the file does not hold, but that were added for it
 
     @abstractmethod
     def chunks(self, n_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]:

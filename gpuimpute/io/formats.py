@@ -20,6 +20,7 @@ from gpuimpute.io.base import Expected, Format, Planned, Reader, Write, Writing
 from gpuimpute.io.delimited.reader import TextReader
 from gpuimpute.io.delimited.writer import CSV
 from gpuimpute.io.excel.formats import WORKBOOK
+from gpuimpute.io.extended import ExtendedReader
 from gpuimpute.io.labelled.formats import SAS, SAS_TRANSPORT, SPSS, STATA
 from gpuimpute.io.limits import check_expansion
 from gpuimpute.io.options import ReadOptions
@@ -146,7 +147,10 @@ def open_writer(url: str, reader: Reader, **how: Any) -> Iterator[Write]:
 
     `how` holds further fields of `Writing`.
     """
-    kind, writing = output_format(url, reader), Writing(url, reader, **how)
+    kind = output_format(url, reader)
+    if isinstance(reader, ExtendedReader):
+        reader, how = reader.source, how | {"as_typed": kind is CSV and how.get("as_typed", True)}
+    writing = Writing(url, reader, **how)
     assert kind.writer is not None
     with access.atomic_write(url) as file, kind.writer(file, writing) as write:
         if kind.has_value_labels or writing.is_mask:

@@ -202,6 +202,18 @@ class Workers:
         while pending:
             yield oldest()
 
+    def map_in_order(
+        self, function: Callable[..., Any], pieces: Iterator[pa.Table], *arguments: Any
+    ) -> Iterator[Any]:
+        """Give `function` the held imputer and each piece, with a few under way on each worker."""
+        pending: deque[Any] = deque()
+        for piece in pieces:
+            pending.append(self._submit_held(function, piece, *arguments))
+            if len(pending) > CHUNKS_PER_WORKER * self.count:
+                yield reissue(pending.popleft().result())
+        while pending:
+            yield reissue(pending.popleft().result())
+
     def map(self, function: Callable[[Any, Any], T], items: list[Any]) -> Iterator[T]:
         """Yield ``function(imputer, item)`` for each item, in the order in which they finish."""
         for future in as_completed([self._submit_held(function, item) for item in items]):

@@ -37,6 +37,8 @@ class FillCounts:
         Cells that are at odds with a rule, by what is to be said of them.
     examples : dict
         The first few unseen levels in sorted order.
+    long_gaps, counts_seconds
+        As in `Filled`.
     """
 
     n_rows: int = 0
@@ -52,6 +54,8 @@ class FillCounts:
     inapplicable: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[str]] = field(default_factory=dict)
+    long_gaps: dict[str, float] = field(default_factory=dict)
+    counts_seconds: bool = False
 
     @property
     def left(self) -> Counter[str]:
@@ -60,8 +64,11 @@ class FillCounts:
 
     def add(self, other: FillCounts) -> None:
         for item in fields(self):
-            if item.name != "examples":
+            if item.name not in ("examples", "long_gaps", "counts_seconds"):
                 setattr(self, item.name, getattr(self, item.name) + getattr(other, item.name))
+        self.counts_seconds |= other.counts_seconds
+        for name, length in other.long_gaps.items():
+            self.long_gaps[name] = max(length, self.long_gaps.get(name, 0.0))
         for name, levels in other.examples.items():
             self.examples[name] = sorted({*levels, *self.examples.get(name, ())})[:MAX_EXAMPLES]
 

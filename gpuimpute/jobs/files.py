@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import logging
+import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +15,18 @@ import pyarrow as pa
 from gpuimpute.backend import get_backend
 from gpuimpute.backend.memory import free_host_memory
 from gpuimpute.errors import MemoryLimitError
-from gpuimpute.imputation.filling import INDICATOR
+from gpuimpute.imputation.filling import INDICATOR, LONG_GAPS
+from gpuimpute.imputation.sampling import FitSample
+from gpuimpute.imputation.series.absent import add_absent_rows
 from gpuimpute.io.base import Reader, locate
+from gpuimpute.io.extended import ExtendedReader
 from gpuimpute.io.styles import Style
 from gpuimpute.jobs.counts import Codes, FillCounts, gaps_in
 from gpuimpute.jobs.folders import FolderJob
+from gpuimpute.jobs.series import PieceDealer, bounds_in, fill_pieces, read_series_sample
 from gpuimpute.jobs.streaming import (
     ChunkFiller,
     Destination,
-    count_novelties,
     fill_file,
     filler_from,
     filler_of,
@@ -55,9 +61,19 @@ def fit_input(
     imputer: Any, reader: Reader, n_bytes: int, keep_model: bool, workers: Workers | None = None
 ) -> Fit:
     """Fit on all of an input, or on a sample if it has more than ``imputer.max_fit_rows`` rows."""
-    rows, extra = read_to_fit(imputer, reader, n_bytes)
-    arguments = imputer, rows, extra, keep_model
+    sample: FitSample | None
+    if imputer.has_keys and reader.n_rows > imputer.max_fit_rows:
+        way_out = f"Lower {mention('max_fit_rows')}"
+        check_room(reader, imputer.max_fit_rows, COPIES_WITH_NEIGHBOURS, way_out)
+        rows, sample = read_series_sample(imputer, reader, n_bytes)
+    else:
+        rows, extra = read_to_fit(imputer, reader, n_bytes)
+        sample = None if extra is None else FitSample(np.arange(len(rows)), extra)
+    arguments = imputer, rows, sample, keep_model
     imputer, filled = workers.call(_fit, *arguments) if workers else _fit(*arguments)
+    if sample is not None and imputer.has_keys and imputer.keep_last:
+        for chunk in reader.chunks(n_bytes):
+            imputer.remember(chunk.table)
     return Fit(imputer, rows, filled)
 
 
@@ -81,6 +97,14 @@ def read_whole(reader: Reader, imputer: Any) -> pa.Table:
     return reader.read()
 
 
+def with_absent_rows(reader: Reader, roles: Mapping[str, Any]) -> Reader:
+    """The input, with the rows that its series lack. `roles` holds an imputer's parameters."""
+    check_room(reader, reader.n_rows, COPIES_TO_FIT, f"Split the input for {mention('add_rows')}")
+    options = {name: roles.get(name) for name in ("time", "group", "rules")}
+    table = add_absent_rows(reader.read(), **options, step=roles.get("step"))
+    return ExtendedReader(reader, table) if len(table) > reader.n_rows else reader
+
+
 def check_room(reader: Reader, n_rows: int, n_copies: int, way_out: str) -> None:
     """Refuse, before reading them, rows of which `n_copies` cannot be held in memory."""
     needed = 8 * n_rows * len(reader.schema) * n_copies
@@ -92,11 +116,15 @@ def check_room(reader: Reader, n_rows: int, n_copies: int, way_out: str) -> None
 
 
 def _fit(
-    imputer: Any, rows: pa.Table, extra: np.ndarray | None, keep_model: bool
+    imputer: Any, rows: pa.Table, sample: FitSample | None, keep_model: bool
 ) -> tuple[Any, Filled | None]:
-    if extra is None:
-        return imputer, imputer.fit_fill(rows, keep_model=keep_model)
-    return imputer.fit_sample(rows, extra), None
+    if sample is None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", LONG_GAPS)  # The summary names them.
+            return imputer, imputer.fit_fill(rows, keep_model=keep_model)
+    if imputer.has_keys:
+        return imputer.fit_sample(rows, sample.extra, sample.has_all_groups), None
+    return imputer.fit_sample(rows, sample.extra), None
 
 
 def write_fit(
@@ -119,19 +147,32 @@ def _write_filled(
 def write_applied(
     imputer: Any, reader: Reader, target: Destination | FolderJob, workers: Workers | None = None
 ) -> FillCounts:
-    """Stream an input through a fitted imputer. With groups or times it is filled as a whole."""
+    """Stream an input through a fitted imputer."""
     if imputer.has_keys:
-        rows = read_whole(reader, imputer)
-        filled = workers.call(imputer.fill, rows) if workers else imputer.fill(rows)
-        counts = _write_filled(filled, reader, target, imputer.seed_)
-        count_novelties(counts, imputer, rows)
-        return counts
+        return _write_series(imputer, reader, target, workers)
     if workers is None:
         return _write(reader, filler_of(imputer), target, imputer.seed_)
     with workers.holding(imputer):
         if isinstance(target, FolderJob):
             return target.run(imputer.seed_, workers.fill_files)
         return fill_file(reader, workers.fill_chunks, target)
+
+
+def _write_series(
+    imputer: Any, reader: Reader, target: Destination | FolderJob, workers: Workers | None
+) -> FillCounts:
+    """Fill an input with groups or times in pieces that hold whole groups, or else as a whole."""
+    n_bytes = (target.output if isinstance(target, FolderJob) else target).n_bytes
+    bounds = bounds_in(imputer, reader, n_bytes)
+    way_out = "A series is filled as a whole, so split the input by period"
+    if imputer.fills_groups_apart:
+        way_out = "A group's rows are filled together, so sort or partition the input by group"
+    check_room(reader, int(np.diff(bounds).max()), COPIES_WITH_NEIGHBOURS, way_out)
+    with workers.holding(imputer) if workers else nullcontext():
+        dealer = PieceDealer(fill_pieces(imputer, reader, bounds, n_bytes, workers))
+        counts = _write(reader, dealer, target, imputer.seed_)
+    counts.add(dealer.counts)
+    return counts
 
 
 def _write(

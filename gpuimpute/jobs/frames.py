@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import dask
@@ -13,7 +16,10 @@ from dask.dataframe.utils import make_meta
 
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.engines import make_engine
+from gpuimpute.imputation.sampling import FitSample
+from gpuimpute.imputation.series.shared import TimeTotals
 from gpuimpute.jobs.cluster import reissue, run_alone
+from gpuimpute.jobs.series import group_hashes, piece_bounds, sample_scanned, scan
 from gpuimpute.jobs.streaming import take_rows
 from gpuimpute.parameters import check_count
 from gpuimpute.rules.written import read_rules
@@ -45,15 +51,19 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
     starts = np.cumsum([0, *dask.compute(*map(delayed(len), parts))]).tolist()
     limit = imputer.max_fit_rows
     max_rows = starts[-1] if limit is None else check_count("max_fit_rows", limit)
-    whole = starts[-1] <= max_rows or imputer.has_keys  # neighbours may be in any partition
-    pieces, extra = parts, None
+    whole = starts[-1] <= max_rows
+    pieces, sample = parts, None
     if not whole:
-        rows, extra = _choose(parts, starts, max_rows, seed, categorical)
+        if imputer.has_keys:
+            sample = _choose_series(imputer, parts, starts)
+        else:
+            sample = FitSample(*_choose(parts, starts, max_rows, seed, categorical))
+        rows = sample.rows
         pieces = [
             delayed(take_rows)(part, start, rows[slice(*np.searchsorted(rows, [start, stop]))])
             for part, start, stop in zip(parts, starts, starts[1:], strict=False)
         ]
-    fitted = delayed(run_alone)(_fit, imputer, delayed(concat)(pieces), extra).persist()
+    fitted = delayed(run_alone)(_fit, imputer, delayed(concat)(pieces), sample).persist()
     added = reissue(delayed(_without_model)(fitted).compute())
     if added.shape[1]:
         added.index = meta.index  # cuDF has no set_axis
@@ -61,6 +71,8 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
 
     if whole:
         filled = [delayed(_slice)(fitted, starts[k], starts[k + 1]) for k in range(len(parts))]
+    elif imputer.has_keys:
+        filled = _fill_series(fitted, parts, starts)
     else:
         filled = [delayed(_fill)(fitted, part) for part in parts]
     with dask.config.set({"dataframe.convert-string": False}):
@@ -72,22 +84,72 @@ def _choose(
     parts: list[Any], starts: list[int], max_rows: int, seed: int, categorical: list[int]
 ) -> Sample:
     covers = [delayed(_cover)(p, s, seed, categorical) for p, s in zip(parts, starts, strict=False)]
-    while len(covers) > 1:
-        groups = range(0, len(covers), MERGE_WIDTH)
-        covers = [delayed(merge_rare_rows)(covers[k : k + MERGE_WIDTH]) for k in groups]
-    return choose_rows(covers[0].compute(), starts[-1], max_rows, seed)
+    return choose_rows(_merged(merge_rare_rows, covers).compute(), starts[-1], max_rows, seed)
+
+
+def _choose_series(imputer: Any, parts: list[Any], starts: list[int]) -> FitSample:
+    first = parts[int(np.flatnonzero(np.diff(starts))[0])]
+    columns = delayed(_key_columns)(imputer, first).compute()
+    scans = (delayed(scan)(imputer, p, columns, s) for p, s in zip(parts, starts, strict=False))
+    return sample_scanned(imputer, columns, dask.compute(*scans))
+
+
+def _key_columns(imputer: Any, part: Any) -> Any:
+    return imputer._roles.key_columns(as_table(part))
+
+
+def _fill_series(fitted: Any, parts: list[Any], starts: list[int]) -> list[Any]:
+    """Move each bound between partitions to where a group ends, fill, and move the bounds back."""
+    model = fitted[0][0]
+    is_apart, compares_groups = dask.compute(model.fills_groups_apart, model.compares_groups)
+    bounds = [0, starts[-1]]
+    if is_apart:
+        bounds = piece_bounds(
+            dask.compute(*(delayed(group_hashes)(model, p) for p in parts)), starts
+        )
+    pieces, totals = _divided_at(parts, starts, bounds), None
+    if len(pieces) > 1 and compares_groups:
+        own = [delayed(run_alone)(model.time_totals, piece)[0] for piece in pieces]
+        totals = _merged(TimeTotals.merge, own)
+    return _divided_at([delayed(_fill)(fitted, p, totals) for p in pieces], bounds, starts)
+
+
+def _divided_at(parts: list[Any], bounds: list[int], new_bounds: list[int]) -> list[Any]:
+    """The same rows, in parts that start and stop at `new_bounds`."""
+    divided = []
+    for start, stop in pairwise(new_bounds):
+        first = min(bisect_right(bounds, start), len(parts)) - 1
+        last = max(bisect_left(bounds, stop), first + 1)
+        slices = [
+            delayed(_rows)(parts[k], max(start - bounds[k], 0), stop - bounds[k])
+            for k in range(first, last)
+        ]
+        divided.append(delayed(concat)(slices))
+    return divided
+
+
+def _rows(part: Any, start: int, stop: int) -> Any:
+    return part.iloc[start:stop]
+
+
+def _merged(merge: Callable[[list[Any]], Any], items: list[Any]) -> Any:
+    """Merge lazy items in a tree, so that no task holds many of them."""
+    while len(items) > 1:
+        groups = range(0, len(items), MERGE_WIDTH)
+        items = [delayed(merge)(items[k : k + MERGE_WIDTH]) for k in groups]
+    return items[0]
 
 
 def _cover(part: Any, start: int, seed: int, categorical: list[int]) -> list[RareRows]:
     return find_rare_rows(as_table(part), start, seed, categorical)
 
 
-def _fit(imputer: Any, table: Any, extra: np.ndarray | None) -> tuple[Any, Any]:
+def _fit(imputer: Any, table: Any, sample: FitSample | None) -> tuple[Any, Any]:
     """Return the filled table if it is the whole input, else the model; and any added columns."""
-    if extra is None:
+    if sample is None:
         kept = filled = imputer.fit_fill(table, keep_model=False).table
     else:
-        kept = imputer.fit_sample(table, extra)
+        kept = imputer.fit_sample(table, sample.extra, sample.has_all_groups)
         filled = imputer.fill(table.iloc[:1]).table
     return kept, filled.iloc[:0, table.shape[1] :]
 
@@ -102,8 +164,8 @@ def _slice(fitted: Any, start: int, stop: int) -> Any:
     return filled.iloc[start:stop]
 
 
-def _fill(fitted: Any, part: Any) -> Any:
+def _fill(fitted: Any, part: Any, totals: TimeTotals | None = None) -> Any:
     (imputer, _), _ = fitted
-    filled = reissue(run_alone(imputer.fill, part))
+    filled = reissue(run_alone(imputer.fill, part, totals))
     filled.warn()
     return filled.table

@@ -96,10 +96,10 @@ def read_sample(
     with stage("sample"):
         covers = merge_rare_rows(
             find_rare_rows(as_table(table), start, seed, categorical)
-            for start, table in _numbered(reader, n_bytes)
+            for start, table in numbered(reader, n_bytes)
         )
         rows, extra = choose_rows(covers, reader.n_rows, max_rows, seed)
-        pieces = (take_rows(table, start, rows) for start, table in _numbered(reader, n_bytes))
+        pieces = (take_rows(table, start, rows) for start, table in numbered(reader, n_bytes))
         return pa.concat_tables(pieces).combine_chunks(), extra
 
 
@@ -109,7 +109,8 @@ def take_rows(piece: Any, start: int, rows: np.ndarray) -> Any:
     return as_table(piece).take(rows[first:last] - start).native
 
 
-def _numbered(reader: Reader, n_bytes: int) -> Iterator[tuple[int, pa.Table]]:
+def numbered(reader: Reader, n_bytes: int) -> Iterator[tuple[int, pa.Table]]:
+    """The chunks of an input, each with the number of its first row."""
     start = 0
     for chunk in timed_chunks(reader, n_bytes):
         yield start, chunk.table
@@ -122,10 +123,13 @@ def model_counts(filled: Filled) -> FillCounts:
         n_unplaced=filled.n_unplaced,
         fallback=by_name(list(map(str, filled.n_fallback.index)), filled.n_fallback),
         notes=Counter(filled.notes),
+        long_gaps={str(name): length for name, length in filled.long_gaps.items()},
+        counts_seconds=filled.counts_seconds,
     )
 
 
 def count_inapplicable(rows: Mapping[Any, np.ndarray], start: int, stop: int) -> Counter[str]:
+    """Count the rows of `Filled.inapplicable` from `start` up to `stop`."""
     counts = (np.diff(np.searchsorted(found, [start, stop]))[0] for found in rows.values())
     return by_name(list(map(str, rows)), counts)
 

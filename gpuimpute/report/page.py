@@ -13,12 +13,13 @@ from typing import Any
 import jinja2
 import matplotlib
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from gpuimpute._version import __version__
 from gpuimpute.backend import get_backend
 from gpuimpute.evaluation.results import AccuracyEstimate, ModelSelection, format_score
-from gpuimpute.imputation.methods import NOTABLY_UNLIKE
+from gpuimpute.imputation.methods import NOTABLY_UNLIKE, baseline_name
 from gpuimpute.io import access
 from gpuimpute.proximity.tools import proximity_map
 from gpuimpute.report import scores, tables
@@ -61,7 +62,7 @@ def impute_report(
     table, completed = (description.rules.view(each, schema) for each in (table, completed))
     distributions = tables.draw_distributions(table, [completed], schema)
     rows = _describe_columns(table, completed, imputer)
-    verdict = _verdict(table, completed, rows)
+    verdict = _verdict(table, completed, rows, errors)
     sections = findings_section(findings, verdict)
     if rows:
         sections += [
@@ -69,12 +70,12 @@ def impute_report(
                 "Columns with gaps",
                 "Some observed cells were hidden in the way that the table lacks its own, and "
                 "filled. The error is their root mean squared error in the column's units, or the "
-                "share filled wrongly. The rough fix is the median or mode. "
+                f"share filled wrongly. The baseline is {baseline_name(errors)}. "
                 f"A good fill has at most {percent(scores.GOOD)} "
                 f"of its error, and a useful one at most {percent(scores.USEFUL)}.",
                 scores.plot_errors(imputer) if errors["error"].notna().any() else None,
                 rows,
-                ("gaps", "share", "error", "rough fix"),
+                ("gaps", "share", "error", "baseline"),
             ),
             Section(
                 "Where the gaps are",
@@ -132,14 +133,18 @@ def _describe_columns(table: Table, completed: Table, imputer: Any) -> list[dict
         if not (n_gaps := counts[places[column.position]]):
             break
         row = {"column": visible(column.name), "gaps": f"{n_gaps:,}"}
-        row |= {"share": percent(n_gaps / table.n_rows), "error": "", "rough fix": ""}
+        row |= {"share": percent(n_gaps / table.n_rows), "error": "", "baseline": ""}
         if column.position in by_position:
             found, ratio, unlike = by_position[column.position]
             row["error"] = scores.format_error(found.error, found.metric, column.unit)
-            row["rough fix"] = scores.format_error(found.baseline_error, found.metric, column.unit)
+            if row["error"] and "error_low" in errors:
+                ends = (found.error_low, found.error_high)
+                low, high = (scores.format_error(end, found.metric, column.unit) for end in ends)
+                row["error"] += f" ({low} to {high})"
+            row["baseline"] = scores.format_error(found.baseline_error, found.metric, column.unit)
             row |= {"fill": _grade(ratio, found.error), "method": found.method, "note": ""}
             if column.position in conditional and left[places[column.position]] == n_gaps:
-                row |= {"fill": "left by its rule", "method": "", "error": "", "rough fix": ""}
+                row |= {"fill": "left by its rule", "method": "", "error": "", "baseline": ""}
             elif unlike >= NOTABLY_UNLIKE:
                 row["note"] = f"{unlike:.0%} of the gaps {_UNLIKE}"
             elif column.position in conditional and (n_left := left[places[column.position]]):
@@ -162,7 +167,9 @@ def _grade(ratio: float, error: float) -> str:
     return _USEFUL if ratio <= scores.USEFUL else _WEAK
 
 
-def _verdict(table: Table, completed: Table, rows: list[dict[str, str]]) -> list[str]:
+def _verdict(
+    table: Table, completed: Table, rows: list[dict[str, str]], errors: pd.DataFrame
+) -> list[str]:
     n_gaps, n_left = int(table.gap_counts().sum()), int(completed.gap_counts().sum())
     shape = f"{count(table.n_rows, 'row')} and {count(table.n_columns, 'column')}"
     if not n_gaps:
@@ -171,18 +178,21 @@ def _verdict(table: Table, completed: Table, rows: list[dict[str, str]]) -> list
     def graded(*grades: str) -> list[str]:
         return [row["column"] for row in rows if row["fill"] in grades]
 
+    # A line is often a good fill, which the median never is.
+    baseline = baseline_name(errors)
+    weak = "Little" if "error_low" in errors else "Treat as placeholders, being little"
     n_better, n_scored = len(graded(_GOOD, _USEFUL)), len(graded(_GOOD, _USEFUL, _WEAK))
     if not n_scored:
         lead = "The error of the fills could not be measured." if graded(_UNKNOWN) else ""
     elif n_better == n_scored:
-        lead = "The fills clearly beat the median or mode in every column that was measured."
+        lead = f"The fills clearly beat {baseline} in every column that was measured."
     elif n_better:
-        lead = f"The fills clearly beat the median or mode in {n_better:,} of {n_scored:,} columns."
+        lead = f"The fills clearly beat {baseline} in {n_better:,} of {n_scored:,} columns."
     else:
-        lead = "The fills are no better than the median or mode."
+        lead = f"The fills are no better than {baseline}."
     sentences = [lead, f"Filled {n_gaps - n_left:,} of {count(n_gaps, 'gap')} in {shape}."]
     for grade, text in (
-        (_WEAK, "Treat as placeholders, being little or no better than the median or mode"),
+        (_WEAK, f"{weak} or no better than {baseline}"),
         (_UNKNOWN, "Filled, but with no measure of error"),
         ("not filled", "Gaps remain in"),
     ):

@@ -11,11 +11,12 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from gpuimpute.errors import InputError
 from gpuimpute.evaluation.results import AccuracyEstimate, ModelSelection, format_score
+from gpuimpute.imputation.methods import baseline_name
 from gpuimpute.report import canvas
 from gpuimpute.report.canvas import AS_TYPED, BLUE, GREY, ORANGE
 from gpuimpute.report.tables import MOST_ROWS
 
-# Held-out error as a share of the rough fix's: at most this is a good fill, or a useful one.
+# Held-out error as a share of the baseline's: at most this is a good fill, or a useful one.
 GOOD, USEFUL = 0.5, 0.9
 _SPANS = (("days", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -30,7 +31,7 @@ def fitted(imputer: Any, attribute: str) -> pd.DataFrame:
 
 
 def error_ratios(errors: pd.DataFrame) -> np.ndarray:
-    """Each column's error over the rough fix's: NaN if unmeasured, and 1 if both are 0."""
+    """Each column's error over the baseline's: NaN if unmeasured, and 1 if both are 0."""
     error, baseline = (errors[name].to_numpy(float) for name in ("error", "baseline_error"))
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where((error == 0) & (baseline == 0), 1.0, error / baseline)
@@ -48,7 +49,7 @@ def format_error(value: float, metric: str, unit: str = "") -> str:
 
 
 def plot_errors(imputer: Any) -> Figure:
-    """Show each column's held-out error beside the rough fix's, from a fitted imputer's `errors_`.
+    """Show each column's held-out error beside the baseline's, from a fitted imputer's `errors_`.
 
     Columns with gaps are shown, or all if none had any; of many, the 30 with most gaps.
     """
@@ -72,10 +73,10 @@ def plot_errors(imputer: Any) -> Figure:
         text = "{} against {}".format(*pair) + " wrong" * (row.metric == "share wrong")
         axis.text(right * 1.02, place, text, va="center", fontsize=9)
     canvas.label_rows(axis, shown.index)
-    axis.set(xlim=(0, right * 1.02), xlabel="held-out error, as a share of the rough fix's")
+    axis.set(xlim=(0, right * 1.02), xlabel="held-out error, as a share of the baseline's")
     axis.xaxis.set_major_formatter(PercentFormatter(1))
     some = f" ({len(shown)} of {len(errors):,} columns)" if len(shown) < len(errors) else ""
-    labels = ["this fill", "rough fix: the median or mode"]
+    labels = ["this fill", f"baseline: {baseline_name(errors)}"]
     canvas.legend(figure, [ours, rough], labels, title=f"Error by column{some}")
     return figure
 

@@ -1,26 +1,36 @@
-"""Each row's group and time, in a form that is the same in every container and every call."""
+"""Each row's group and time, in a form that is the same in every container and every call.
+
+A group becomes a 64-bit hash of its values, so that a stored model knows it again without holding
+its name. A time becomes a number of seconds, or of its own units, since the first fitted time.
+"""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from gpuimpute.errors import InputError
-from gpuimpute.table.base import LABELS, NUMBERS, TIMES, Cells, Table, portable
+from gpuimpute.settings import mention
+from gpuimpute.table.base import LABELS, TIMES, Cells, Table, portable
+from gpuimpute.table.containers import as_table
 from gpuimpute.table.encoding import subtract
-from gpuimpute.table.inference import first_row, refuse_infinity
-from gpuimpute.table.parsing import ISO_8601, parse_times
 from gpuimpute.table.sample import mix
-from gpuimpute.tags import stored
+from gpuimpute.table.schema import Schema
+from gpuimpute.table.times import cells_on_host, find_units, read_time
+from gpuimpute.tags import Fields, stored
 
-NO_GROUP = 0  # the hash of a group is odd
-_WINDOWS, _SERIES_ROWS = 16, 2048  # of a sample: stretches of time, and rows kept of one series
+NO_GROUP = 0  # The hash of a group is odd.
+# A sample of long series takes this many stretches of time, so that it meets every season.
+_STRETCHES = 16
+_SERIES_ROWS = 2048  # It keeps this many rows of a series, before it takes fewer series instead.
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,17}")
+
+Key = int | str  # the position of a column, or the name of a level of the index
 
 
 @dataclass(frozen=True)
@@ -45,75 +55,131 @@ class RowKeys:
         n_rows, rng = len(self.groups), np.random.default_rng(seed)
         if n_rows <= most:
             return np.arange(n_rows)
-        sizes = np.unique(self.groups, return_counts=True)[1].astype(float)
-        share = max(most / n_rows, min(_SERIES_ROWS, most / 8) * n_rows / (sizes @ sizes))
         times = rng.random(n_rows) if self.times is None else self.times
-        ranks = np.searchsorted(np.sort(times), times) / n_rows
-        outside = (ranks * _WINDOWS + rng.random()) % 1 >= share
-        shuffled = mix(self.groups.view(np.uint64) + np.uint64(seed))
-        return np.sort(np.lexsort((times, shuffled, outside, ~self.placed))[:most])
+        sizes = np.unique(self.groups, return_counts=True)[1].astype(float)
+        typical_size = sizes @ sizes / n_rows  # of the group of a random row
+        share = max(most / n_rows, min(_SERIES_ROWS, most / 8) / typical_size)
+        is_outside = np.zeros(n_rows, bool)
+        if share < 1:
+            ranks = np.searchsorted(np.sort(times), times) / n_rows
+            is_outside = (ranks * _STRETCHES + rng.random()) % 1 >= share
+
+        # The groups are taken in a random order, and only those that can be reached are sorted.
+        turns = mix(self.groups.view(np.uint64) + np.uint64(seed))
+        rows, is_preferred = np.arange(n_rows), self.placed & ~is_outside
+        if np.count_nonzero(is_preferred) > most:
+            last_turn = np.partition(turns[is_preferred], most)[most]
+            rows = np.flatnonzero(is_preferred & (turns <= last_turn))
+        by_priority = np.lexsort((times[rows], turns[rows], is_outside[rows], ~self.placed[rows]))
+        return np.sort(rows[by_priority[:most]])
 
 
-@stored("key columns")
+def locate_keys(table: Table, wanted: Any, parameter: str) -> list[Key]:
+    """As `Table.locate`, but a name that no column has may be that of a level of the index."""
+    if wanted is None:
+        return []
+    levels = [name for name in index_levels(table) if name not in (table.names or ())]
+    items = [wanted] if isinstance(wanted, str) else wanted
+    if not (isinstance(items, list | tuple) and any(item in levels for item in items)):
+        return list(table.locate(wanted, parameter))
+    found = ([item] if item in levels else table.locate([item], parameter) for item in items)
+    return list(dict.fromkeys(key for keys in found for key in keys))
+
+
+def key_names(schema: Schema, keys: Sequence[Key]) -> list[Any]:
+    return [key if isinstance(key, str) else schema.columns[key].name for key in keys]
+
+
+def index_levels(table: Table) -> list[str]:
+    """The names of the levels of a pandas or cuDF index."""
+    names = getattr(getattr(table.native, "index", None), "names", ())
+    return [name for name in names if isinstance(name, str)]
+
+
+def key_column(table: Table, key: Key, places: Sequence[int] | None = None) -> Table:
+    """Return a table of the key's column alone. `places` is as in `KeyColumns.read`."""
+    if not isinstance(key, str):
+        return table.select([key if places is None else places[key]])
+    if key in index_levels(table):
+        return as_table(table.native.index.get_level_values(key).to_frame(index=False))
+    if key in (table.names or ()):  # A file holds as a column what a frame holds as its index.
+        return table.select(table.locate(key, "the index"))
+    raise InputError(f"the table needs {key!r} as a level of its index, as the fitted one had")
+
+
+@stored("key columns", version=2)
 @dataclass(frozen=True)
 class KeyColumns:
-    """The positions of the group and time columns in the fitted table."""
+    """Where the fitted table holds its groups and its time."""
 
-    groups: tuple[int, ...]
-    time: int | None
+    groups: tuple[Key, ...]
+    time: Key | None  # the first column of the time
     look_ahead: bool
     origin: int = 0  # taken from every time, so that nanoseconds stay apart
+    # For a time in several columns: those after the first, and the units of all.
+    more_times: tuple[Key, ...] = ()
+    units: tuple[str, ...] = ()
+
+    @staticmethod
+    def upgrade(version: int, fields: Fields) -> Fields:
+        """Version 1 had its time in one column, which the defaults say."""
+        return fields
 
     @classmethod
-    def of(cls, table: Table, groups: list[int], time: int | None, look_ahead: bool) -> KeyColumns:
-        origin = 0
-        if time is not None:
-            cells = _time_cells(table, time)
-            if cells.missing.all():
-                raise InputError(f"time: column {table.name_of(time)!r} is empty")
-            origin = int(cells.values[~cells.missing].min()) * cells.tick
-        return cls(tuple(groups), time, look_ahead, origin)
+    def of(cls, table: Table, groups: list[Key], times: list[Key], look_ahead: bool) -> KeyColumns:
+        """Return keys whose times start at 0. `starting_at` gives them their true origin."""
+        units = find_units([key_column(table, key) for key in times]) if len(times) > 1 else ()
+        return cls(
+            tuple(groups), times[0] if times else None, look_ahead, 0, tuple(times[1:]), units
+        )
+
+    def starting_at(self, cells: Cells) -> KeyColumns:
+        """Return the keys with the earliest of these times as their origin."""
+        if cells.missing.all():
+            raise InputError(f"{mention('time')}: the column is empty, so no row has a time")
+        return replace(self, origin=int(cells.values[~cells.missing].min()) * cells.tick)
+
+    @property
+    def times(self) -> tuple[Key, ...]:
+        return () if self.time is None else (self.time, *self.more_times)
 
     @property
     def positions(self) -> list[int]:
-        return [*self.groups, *([] if self.time is None else [self.time])]
+        """The keys that are columns of the table."""
+        return [key for key in (*self.groups, *self.times) if not isinstance(key, str)]
 
     def counts_seconds(self, table: Table) -> bool:
         """Whether `RowKeys.times` are seconds, as for dates, and not the time column's numbers."""
-        return self.time is not None and _time_cells(table, self.time).kind in TIMES
+        return self.time is not None and self.time_cells(table).kind in TIMES
+
+    def time_cells(self, table: Table, places: list[int] | None = None) -> Cells:
+        """Each row's time as a number or as ticks, on the host."""
+        return read_time([key_column(table, key, places) for key in self.times], self.units)
+
+    def group_hashes(self, table: Table, places: list[int] | None = None) -> np.ndarray:
+        """(n,) int64, which is NO_GROUP for a row that lacks a part of its group."""
+        hashes, is_absent = np.zeros(table.n_rows, np.uint64), np.zeros(table.n_rows, bool)
+        for key in self.groups:
+            cells = cells_on_host(key_column(table, key, places), "group")
+            hashes, is_absent = mix(hashes + _hashes(cells)), is_absent | cells.missing
+        return np.where(is_absent, NO_GROUP, hashes.view(np.int64) | 1)
 
     def read(self, table: Table, places: list[int] | None = None) -> RowKeys:
         """`places` says where each fitted column is in `table`, if not where it was."""
-        at = range(table.n_columns) if places is None else places
-        hashes, absent = np.zeros(table.n_rows, np.uint64), np.zeros(table.n_rows, bool)
-        for position in self.groups:
-            hashes = mix(hashes + _hashes(table, at[position]))
-            absent |= table.to_host(table.read(at[position]).missing)
-        groups, times = np.where(absent, NO_GROUP, hashes.view(np.int64) | 1), None
-        if self.time is not None:
-            cells = _time_cells(table, at[self.time])
-            times = subtract(cells.values, self.origin // cells.tick)
-            times = times * (cells.tick / 1e9 if cells.kind in TIMES else 1.0)
-            times = np.where(cells.missing, np.nan, times)
-        return RowKeys(groups, times, self.look_ahead)
+        cells = None if self.time is None else self.time_cells(table, places)
+        return self.row_keys(self.group_hashes(table, places), cells)
+
+    def row_keys(self, groups: np.ndarray, cells: Cells | None) -> RowKeys:
+        """Make keys of what `group_hashes` and `time_cells` return."""
+        if cells is None:
+            return RowKeys(groups, None, self.look_ahead)
+        times = subtract(cells.values, self.origin // cells.tick)
+        times = times * (cells.tick / 1e9 if cells.kind in TIMES else 1.0)
+        return RowKeys(groups, np.where(cells.missing, np.nan, times), self.look_ahead)
 
 
-def _on_host(table: Table, position: int, parameter: str) -> Cells:
-    cells = table.read(position)
-    if cells.kind == "unsupported":
-        raise InputError(
-            f"{parameter}: the type of column {table.name_of(position)!r} is not supported"
-        )
-    if cells.kind == "float":
-        refuse_infinity(table, position, cells)
-    missing = table.to_host(cells.missing)
-    values = np.where(missing, 0, table.to_host(cells.values))
-    return Cells(cells.kind, values, missing, cells.labels, cells.tick)
-
-
-def _hashes(table: Table, position: int) -> np.ndarray:
+def _hashes(cells: Cells) -> np.ndarray:
     """(n,) uint64. The number 7 is one group, whether it is held as 7, 7.0 or "7"."""
-    cells = _on_host(table, position, "group")
     if cells.kind in LABELS:
         return np.array([*map(_hash, cells.label_list()), 0], np.uint64)[cells.values]
     if cells.kind != "float":
@@ -131,23 +197,3 @@ def _hash(label: Any) -> int:
     if isinstance(label, float) and not label.is_integer():
         return int(np.float64(label).view(np.uint64))
     return int(label or 0) % 2**64
-
-
-def _time_cells(table: Table, position: int) -> Cells:
-    """Numbers or ticks, on the host. Labels may be numbers, periods or ISO 8601 text."""
-    cells = _on_host(table, position, "time")
-    if cells.kind in NUMBERS + TIMES:
-        return cells
-    labels = [getattr(label, "start_time", label) for label in cells.label_list()] or [0]
-    numbers = pd.to_numeric(pd.Series(list(map(str, labels))), errors="coerce").to_numpy(float)
-    if np.isfinite(numbers[cells.values[~cells.missing]]).all():
-        return Cells("float", numbers[cells.values], cells.missing)
-    times = parse_times(labels, ISO_8601)
-    if (bad := np.asarray(times.isna())[cells.values] & ~cells.missing).any():
-        row = first_row(table, table.xp.asarray(bad))
-        raise InputError(
-            f"time: column {table.name_of(position)!r} holds {labels[cells.values[row]]!r} in row "
-            f"{row} (counting from 0), which is neither a number nor an ISO 8601 date; convert the "
-            "column, or give its format in the rules"
-        )
-    return Cells("datetime", times.as_unit("us").asi8[cells.values], cells.missing, tick=1000)

@@ -164,11 +164,8 @@ def sample_rows(
     return choose_rows(covers, table.n_rows, max_rows, seed)
 
 
-def with_rare_rows(
-    table: Table, rows: np.ndarray, seed: int, categorical: Collection[int] | None
-) -> Sample:
-    """Add to `rows` at most a tenth as many others, which cover what is rare in `table`."""
-    covers = find_rare_rows(table, 0, seed, () if categorical is None else categorical)
-    rare = _covering(covers, len(rows) // 9) & (2**_ROW_BITS - 1)
+def with_rare_rows(covers: list[RareRows], rows: np.ndarray) -> Sample:
+    """Add to `rows` at most a ninth as many others, which cover what is rare in some columns."""
+    rare = _covering(covers, len(rows) // 9) & (2**_ROW_BITS - 1) if covers else rows[:0]
     chosen = np.union1d(rows, rare)
     return Sample(chosen, ~np.isin(chosen, rows))

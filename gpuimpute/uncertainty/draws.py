@@ -16,6 +16,7 @@ from gpuimpute.errors import InputError
 from gpuimpute.imputation.roles import Description
 from gpuimpute.table import TableLike, as_table
 from gpuimpute.table.containers import as_frame
+from gpuimpute.table.keys import key_names
 
 _MOST_NAMES = 12  # A sentence names this many columns, and counts the rest.
 
@@ -126,8 +127,7 @@ class Draws(list[TableLike]):
         """Describe the groups, the times and the rules."""
         schema, keys, sentences = self.description.schema, self.description.keys, []
         if keys is not None:
-            groups = [schema.columns[at].name for at in keys.groups]
-            times = [schema.columns[at].name for at in keys.positions if at not in keys.groups]
+            groups, times = (key_names(schema, some) for some in (keys.groups, keys.times))
             if groups:
                 sentences.append(f"Rows were grouped by {_listed(groups)}, with random intercepts.")
             if times:

@@ -16,7 +16,7 @@ import numpy as np
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.scoring.hiding import choose_hidden
 from gpuimpute.imputation.scoring.runs import choose_runs
-from gpuimpute.imputation.state import ROUGH, FillState, Source
+from gpuimpute.imputation.state import LINE, ROUGH, FillState, Source
 from gpuimpute.imputation.training import Training
 from gpuimpute.models.order import Order
 from gpuimpute.seeds import HIDING
@@ -98,6 +98,15 @@ class Trial:
     @cached_property
     def rough_fills(self) -> np.ndarray:
         return self.at_hidden(self.state.estimates[ROUGH])
+
+    @property
+    def baseline(self) -> Source:
+        """What a user would otherwise take: a line if the rows have times, or else the median."""
+        return LINE if LINE in self.state.estimates else ROUGH
+
+    @cached_property
+    def baseline_fills(self) -> np.ndarray:
+        return self.at_hidden(self.state.estimates[self.baseline])
 
     def losses(self, fills: np.ndarray) -> np.ndarray:
         """The squared error of each fill of a hidden cell, or 1 for a wrong level."""

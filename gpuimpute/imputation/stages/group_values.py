@@ -20,6 +20,8 @@ from gpuimpute.models.order import Order
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
+ONE_VALUE = "one value a group"  # the method that `errors_` names
+
 
 def _by_group(state: FillState) -> Order:
     assert state.order is not None
@@ -85,7 +87,7 @@ class GroupValuesLearner(Learner):
         whole = trial.training.whole.state
         columns = np.flatnonzero(_by_group(whole).constant_within_groups(whole.given))
         self.fit(trial.training, columns)
-        trial.findings.methods.update(dict.fromkeys(columns.tolist(), "one value a group"))
+        trial.findings.methods.update(dict.fromkeys(columns.tolist(), ONE_VALUE))
         return columns
 
     def fit(self, training: Training, choices: np.ndarray) -> list[Stage]:

@@ -151,10 +151,12 @@ class KindsLearner(Learner):
     def tune(self, trial: Trial) -> None:
         state, names = trial.state, trial.method_names()
         state.overrides.append(self._as_written(state, state.finish()[0]))
-        # The baseline, too, is what the rough fix would write under these rules.
+        # The rough fix and the baseline, too, are what they would write under these rules.
         rough = trial.at_hidden(self._as_written(state, state.estimates[ROUGH]))
         is_decoded = np.isin(trial.columns, list(self.rules.modelled_as(self.schema)))
         trial.rough_fills = np.where(is_decoded, rough, trial.rough_fills)
+        baseline = trial.at_hidden(self._as_written(state, state.estimates[trial.baseline]))
+        trial.baseline_fills = np.where(is_decoded, baseline, trial.baseline_fills)
         for j, derived in self.rules.modelled_as(self.schema).items():
             trial.findings.methods[j] = names[derived]
         if state.order is not None:

@@ -35,7 +35,7 @@ from gpuimpute.imputation.stages.linear import (
     expect_by_groups,
     related_groups,
 )
-from gpuimpute.imputation.state import FillState, Source
+from gpuimpute.imputation.state import LINE, FillState, Source
 from gpuimpute.imputation.training import Training
 from gpuimpute.models.mixture import fit_mixture
 from gpuimpute.models.ridge import one_thread
@@ -46,7 +46,6 @@ from gpuimpute.tags import Fields, stored
 
 IN_GROUP = Source("group", usual_weight=0.3, n_hints=3)
 IN_TIME = Source("neighbours", usual_weight=0.3, n_hints=5)
-LINE = Source("interpolation", usual_weight=0.2, for_categories=False)
 _LEAST_GAIN = 0.01  # in squared error, or the column's hints would only distract its trees
 _FARTHEST = 30.0  # root mean squares; a wilder departure counts as this one
 _STRETCHES = 12  # Neighbours are alike, so cross-validation holds out whole stretches.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -63,6 +64,9 @@ class _Splicer:
         if not self.has_header:
             self._emit(self.reader.file.preamble + self._header(filled.column_names[n_columns:]))
             self.has_header = True
+        if chunk.block is None:
+            self._emit(self._new_lines(filled, n_columns))
+            return
         fills = {}
         for position in range(n_columns):
             before, after = chunk.table.column(position), filled.column(position)
@@ -75,6 +79,26 @@ class _Splicer:
             for column in filled.columns[n_columns:]
         ]
         self._emit(chunk.block.splice(fills, flags))
+
+    def _new_lines(self, table: pa.Table, n_columns: int) -> str:
+        """Rows that have no text of their own, in the file's spelling. Flags follow `n_columns`."""
+        reader, file, columns = self.reader, self.reader.file, []
+        for position in range(n_columns):
+            is_value = pc.is_valid(table[position]).combine_chunks()
+            texts = reader.spell(position, table[position].filter(is_value))
+            cells = np.full(len(table), "", object)
+            cells[np.asarray(is_value)] = quote(
+                texts, file.sep, reader.quoted[position]
+            ).to_pylist()
+            columns.append(cells)
+        if file.header_tail:
+            columns[-1] += file.header_tail
+        columns += [
+            flags.cast(pa.int8()).cast(pa.string()).to_numpy()
+            for flags in table.columns[n_columns:]
+        ]
+        ending = "\r\n" if file.header and file.header[0].endswith("\r\n") else "\n"
+        return "".join(file.sep.join(row) + ending for row in zip(*columns, strict=True))
 
     def _cells(self, position: int, values: pa.ChunkedArray, gaps: pa.Array) -> pa.Array:
         """The text that takes the place of some gaps, with the quotes that it needs."""
