@@ -26,6 +26,7 @@ ENV PATH=/opt/gpuimpute/bin:$PATH \
     HOME=/tmp \
     NUMBA_CACHE_DIR=/tmp/numba \
     BENCH_MISSFOREST_RSCRIPT=/opt/missforest/bin/Rscript
+RUN gpuimpute compile --portable && chmod -R a+rwX /tmp/numba
 USER 1000
 ENTRYPOINT ["python", "-m", "bench", "--data", "/data", "--out", "/results"]
 CMD []

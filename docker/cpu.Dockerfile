@@ -13,6 +13,8 @@ RUN useradd --create-home --uid 1000 gpuimpute \
 ENV PATH=/opt/gpuimpute/bin:$PATH \
     NUMBA_CACHE_DIR=/cache/numba \
     MPLCONFIGDIR=/cache/matplotlib
+# The loops are compiled for three families of CPUs, so that no container has to compile them.
+RUN gpuimpute compile --portable && chmod -R a+rwX /cache/numba
 USER 1000
 WORKDIR /data
 ENTRYPOINT ["gpuimpute"]

@@ -17,6 +17,8 @@ RUN /opt/conda/bin/python -m pip install --no-cache-dir "/tmp/src[plot,formats]"
 ENV NUMBA_CACHE_DIR=/cache/numba \
     CUPY_CACHE_DIR=/cache/cupy \
     MPLCONFIGDIR=/cache/matplotlib
+# A job on a GPU runs some loops on the CPU too. They are compiled here for three families of CPUs.
+RUN /opt/conda/bin/gpuimpute compile --portable && chmod -R a+rwX /cache/numba
 WORKDIR /data
 # The base's entrypoint prints a banner, which would spoil --json and tables on standard output.
 ENTRYPOINT ["bash", "-c", ". /opt/conda/etc/profile.d/conda.sh && conda activate base && exec gpuimpute \"$@\"", "gpuimpute"]

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 PENGUINS = str(Path(__file__).parents[1] / "examples" / "penguins.csv")
 LIBRARIES = [
     "sklearn",
+    "scipy.special",
+    "scipy.linalg",
     "scipy.stats",
     "scipy.sparse",
     "matplotlib",
@@ -55,7 +58,10 @@ with open("imported.json", "w") as file:
 def imported(tmp_path_factory):
     """The modules that a new process holds after each job."""
     folder = tmp_path_factory.mktemp("imports")
-    subprocess.run([sys.executable, "-c", JOBS, PENGUINS], cwd=folder, check=True)
+    words = [sys.executable, "-c", JOBS, PENGUINS]
+    run = partial(subprocess.run, words, cwd=folder, check=True, stderr=subprocess.PIPE, text=True)
+    if "Compiling" in run().stderr:  # Numba imports parts of SciPy when it compiles.
+        run()
     assert (folder / "filled.csv").exists() and (folder / "applied.csv").exists()
     return json.loads((folder / "imported.json").read_text())
 

@@ -4,6 +4,8 @@ Modules of this package import the rest of gpuimpute inside their functions, so 
 loads neither Numba, pandas nor scikit-learn.
 """
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, NoReturn
@@ -12,6 +14,7 @@ import typer
 
 from gpuimpute._version import __version__
 from gpuimpute.cli.apply import apply
+from gpuimpute.cli.compile import compile_loops
 from gpuimpute.cli.console import printable
 from gpuimpute.cli.doctor import doctor
 from gpuimpute.cli.evaluate import evaluate
@@ -37,6 +40,7 @@ app.command()(subcommand(inspect))
 app.command()(subcommand(apply))
 app.command()(subcommand(evaluate))
 app.command()(doctor)
+app.command("compile")(compile_loops)
 
 
 def _show_version(asked: bool) -> None:
@@ -57,8 +61,22 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command. Always ends by raising SystemExit."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _collect_less_often()
     with mentioned_as(as_flag):
-        _run(sys.argv[1:] if arguments is None else arguments)
+        _run(arguments)
+
+
+def _collect_less_often() -> None:
+    """Spare the process most searches for cycles among the objects that its imports create.
+
+    Python would search them all several times while they are imported, and again at the exit.
+    That is a fifth of the time of a small job.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 10 * old)
+    atexit.register(gc.freeze)
 
 
 def _run(arguments: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -16,14 +17,12 @@ import pandas as pd
 
 import gpuimpute as gi
 from gpuimpute.backend import get_backend, gpu_present
+from gpuimpute.cli import samples
 from gpuimpute.errors import DeviceError
 
 _REQUIRED = ("numpy", "numba", "pandas", "pyarrow", "scipy", "scikit-learn")
 _OPTIONAL = ("cupy", "cuml", "cudf", "treelite", "polars", "dask", "dask-cuda", "matplotlib")
 _CUDA_SUFFIX = re.compile(r"-cu(da)?\d+x?$")
-
-_N_ROWS, _N_TREES = 160, 8
-_NUMBERS = ["a", "b", "c"]
 
 
 @dataclass(frozen=True)
@@ -87,26 +86,12 @@ def _run(name: str, check: Callable[[str], str], device: str) -> Finding:
         return Finding(name, "failed", f"{type(error).__name__}: {error}")
 
 
-def _table() -> tuple[pd.DataFrame, pd.DataFrame, np.ndarray]:
-    """Return a mixed table with gaps, the same table whole, and a class for each row."""
-    rng = np.random.default_rng(0)
-    factor = rng.normal(size=_N_ROWS)
-    whole = pd.DataFrame(factor[:, None] + rng.normal(0, 0.2, (_N_ROWS, 3)), columns=_NUMBERS)
-    whole["kind"] = pd.cut(factor, 4, labels=["w", "x", "y", "z"], ordered=False)
-    return whole.mask(rng.random(whole.shape) < 0.15), whole, (factor > 0).astype(int)
-
-
-def _proximity_fill(table: Any, device: str, forest: str = "native") -> Any:
-    options: dict[str, Any] = {"n_estimators": _N_TREES, "max_iter": 2, "random_state": 0}
-    return gi.ProximityImputer(forest=forest, device=device, **options).fit_transform(table)
-
-
 def _beats_median(filled: pd.DataFrame) -> str:
-    gappy, whole, _ = _table()
-    numbers = gappy[_NUMBERS]
+    gappy, whole, _ = samples.table()
+    numbers = gappy[samples.NUMBERS]
     errors = [
-        np.square((guess - whole[_NUMBERS]).to_numpy()).sum()
-        for guess in (filled[_NUMBERS], numbers.fillna(numbers.median()))
+        np.square((guess - whole[samples.NUMBERS]).to_numpy()).sum()
+        for guess in (filled[samples.NUMBERS], numbers.fillna(numbers.median()))
     ]
     share = errors[0] / errors[1]
     if not share < 0.5:
@@ -114,20 +99,17 @@ def _beats_median(filled: pd.DataFrame) -> str:
     return f"fills with {share:.0%} of the median's error"
 
 
-def _agrees(answer: Callable[[str], Any], device: str, tolerance: float = 0.0) -> str:
+def _agrees(answer: Callable[[str], Any], device: str) -> str:
     found, expected = pd.DataFrame(answer(device)), pd.DataFrame(answer("cpu"))
-    closeness = {"rtol": 0, "atol": tolerance} if tolerance else {"check_exact": True}
     try:
-        pd.testing.assert_frame_equal(found, expected, **closeness)
+        pd.testing.assert_frame_equal(found, expected, check_exact=True)
     except AssertionError as error:
         raise _Disagreement(f"differs from the CPU: {str(error).splitlines()[0]}") from None
-    return f"within {tolerance:g} of the CPU" if tolerance else "equal to the CPU"
+    return "equal to the CPU"
 
 
 def _check_cpu(device: str) -> str:
-    return (
-        f"{get_backend(device).description}; {_beats_median(_proximity_fill(_table()[0], device))}"
-    )
+    return f"{get_backend(device).description}; {_beats_median(samples.default_fill(device))}"
 
 
 def _describe_gpu(device: str) -> str:
@@ -141,43 +123,12 @@ def _describe_gpu(device: str) -> str:
     )
 
 
-def _check_forest(device: str) -> str:
-    gappy, _, labels = _table()
-
-    def shares(on: str) -> Any:
-        forest = gi.RandomForestClassifier(_N_TREES, device=on, random_state=0)
-        return forest.fit(gappy, labels).predict_proba(gappy)
-
-    return _agrees(shares, device)
-
-
-def _check_proximity(device: str) -> str:
-    return _agrees(lambda on: _proximity_fill(_table()[0], on), device)
-
-
-def _check_columnwise(device: str) -> str:
-    def fill(on: str) -> Any:
-        imputer = gi.ColumnwiseImputer(n_estimators=_N_TREES, max_iter=1, device=on, random_state=0)
-        return imputer.fit_transform(_table()[0])
-
-    return _agrees(fill, device)
-
-
-def _check_resampling(device: str) -> str:
-    gappy, _, labels = _table()
-
-    def scores(on: str) -> Any:
-        models = gi.NaiveBayes(), gi.DecisionTreeClassifier()
-        options: dict[str, Any] = {"n_splits": 4, "device": on, "random_state": 0}
-        return [gi.estimate_accuracy(model, gappy, labels, **options).scores for model in models]
-
-    return _agrees(scores, device)
-
-
 def _check_cupy(device: str) -> str:
     def fill(on: str) -> Any:
         backend = get_backend(on)
-        filled = _proximity_fill(backend.to_device(_table()[0][_NUMBERS].to_numpy()), on)
+        filled = samples.proximity_fill(
+            backend.to_device(samples.table()[0][samples.NUMBERS].to_numpy()), on
+        )
         if not isinstance(filled, backend.xp.ndarray):
             raise _Disagreement(f"an array came back as {type(filled).__name__}")
         return backend.to_host(filled)
@@ -187,26 +138,25 @@ def _check_cupy(device: str) -> str:
 
 def _check_cuml(device: str) -> str:
     # cuML draws its own random numbers, so only the quality can match.
-    return _beats_median(_proximity_fill(_table()[0], device, forest="cuml"))
+    return _beats_median(samples.proximity_fill(samples.table()[0], device, forest="cuml"))
 
 
 def _check_cudf(device: str) -> str:
     def fill(on: str) -> Any:
-        gappy = _table()[0]
+        gappy = samples.table()[0]
         if on == "cpu":
-            filled = _proximity_fill(gappy, on)
+            filled = samples.proximity_fill(gappy, on)
         else:
-            filled = _proximity_fill(import_module("cudf").from_pandas(gappy), on).to_pandas()
+            filled = samples.proximity_fill(
+                import_module("cudf").from_pandas(gappy), on
+            ).to_pandas()
         return filled.astype({"kind": str}).reset_index(drop=True)
 
     return _agrees(fill, device)
 
 
-_GPU_CHECKS = (
-    ("Forest", _check_forest, None),
-    ("Proximity fill", _check_proximity, None),
-    ("Column-wise fill", _check_columnwise, None),
-    ("Resampling", _check_resampling, None),
+_GPU_CHECKS: tuple[tuple[str, Callable[[str], str], str | None], ...] = (
+    *((name, partial(_agrees, job), None) for name, job in samples.JOBS.items()),
     ("CuPy arrays", _check_cupy, None),
     ("cuML", _check_cuml, "cuml"),
     ("cuDF", _check_cudf, "cudf"),

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from gpuimpute._version import __version__
 from gpuimpute.backend import get_backend
 from gpuimpute.cli.console import progress
 from gpuimpute.cli.options import AbsentRows, Batch, Display, Machine, Outputs
@@ -142,7 +141,6 @@ class Run:
         if isinstance(reader, FolderReader) and not names_a_file(self.output):
             if self.mask and names_a_file(self.mask):
                 raise InputError(f"-o is a folder, so --mask must be one too; got {self.mask}.")
-            settings = [settings, __version__]
             return FolderJob(
                 reader, output, settings, fitted_here=fitted_here, resume=self.batch.resume
             )

@@ -55,6 +55,7 @@ from gpuimpute.inspection.series import better_from_neighbours
 from gpuimpute.io.styles import styles_in
 from gpuimpute.models.order import Order
 from gpuimpute.parameters import check_count, with_constructor
+from gpuimpute.precompile import compile_ahead
 from gpuimpute.progress import show_progress, warn_caller
 from gpuimpute.rules.rows import EncodedRows
 from gpuimpute.rules.written import RulesLike
@@ -404,6 +405,8 @@ class Engine(BaseEngine, SharedParameters):
         if training.wanted.any():
             kinds = learners_of_kinds(self.description_.rules, self.schema_)
             learners = [*self.learners(training), *kinds]
+        if len(learners) > 1:
+            compile_ahead(training.backend, len(training.state.values))
         if training.state.censored is not None:
             learners = [CensoringLearner(), *learners]
         if not self._states_errors and len(learners) == 1:

@@ -14,8 +14,17 @@ from typing import Any, TypeVar
 import dask
 import pyarrow as pa
 from dask.system import CPU_COUNT
-from distributed import Client, KilledWorker, LocalCluster, WorkerPlugin, as_completed, get_worker
+from distributed import (
+    Client,
+    KilledWorker,
+    LocalCluster,
+    WorkerPlugin,
+    as_completed,
+    default_client,
+    get_worker,
+)
 
+from gpuimpute._version import __version__
 from gpuimpute.backend import gpu_present
 from gpuimpute.errors import DeviceError, GpuImputeError, InputError
 from gpuimpute.io.base import Chunk
@@ -60,6 +69,7 @@ def connect(scheduler: str | None, n_workers: int | None, device: str) -> Iterat
         if not client.nthreads():
             logger.info("Waiting for a worker to join")
             client.wait_for_workers(1)
+        refuse_other_releases()
         try:
             yield Workers(client)
         except KilledWorker as error:
@@ -110,6 +120,33 @@ class _Model(WorkerPlugin):
         self.imputer = imputer
 
 
+def _only_in_this_release(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function, so that a worker with another release refuses it. Its fills would differ."""
+    release = __version__
+
+    # Dask sends the code of a nested function, so this also runs on releases that lack it.
+    def checked(*arguments: Any) -> Any:
+        import gpuimpute
+
+        if gpuimpute.__version__ != release:
+            raise gpuimpute.InputError(
+                f"A Dask worker has gpuimpute {gpuimpute.__version__}, and this process has "
+                f"{release}. Install the same release on every machine."
+            )
+        return function(*arguments)
+
+    return checked
+
+
+def refuse_other_releases() -> None:
+    """Check every worker of the current cluster, if there is one, before it is given work."""
+    try:
+        client = default_client()
+    except ValueError:
+        return
+    client.run(_only_in_this_release(tuple))
+
+
 def run_alone(function: Callable[..., Any], *arguments: Any) -> tuple[Any, list[Warning]]:
     """Call `function` on a worker, and bring its warnings back with its result."""
     with _ONE_AT_A_TIME, warnings.catch_warnings(record=True) as caught:
@@ -156,7 +193,8 @@ class Workers:
         self._model = f"gpuimpute-{secrets.token_hex(8)}"
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self.client.submit(run_alone, function, *arguments, key=_key(function))
+        task = _only_in_this_release(run_alone)
+        return self.client.submit(task, function, *arguments, key=_key(function))
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run one function on a worker, which may have a GPU where this process has none."""

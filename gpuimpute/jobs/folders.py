@@ -17,6 +17,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gpuimpute._version import __version__
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
 from gpuimpute.io.parquet import FolderReader, ParquetReader, list_folder
@@ -91,6 +92,13 @@ class FolderJob:
         masks = set(list_folder(output.mask)[0] if resume and output.mask else ())
         for name in list_folder(output.url)[0] if resume else ():
             stamp = _read_stamp(access.join(output.url, name))
+            # The first two releases, which were both numbered 0.1.0, did not record their number.
+            if stamp and (release := stamp.get("release", "0.1.0")) != __version__:
+                raise InputError(
+                    f"{mention('resume')}: {access.join(output.url, name)} was written by "
+                    f"gpuimpute {release}, and this is {__version__}. Finish the job with that "
+                    f"release, or leave out {mention('resume')} to write every file again."
+                )
             if stamp.get("job") != self._jobs[name] or self.seed not in (None, stamp["seed"]):
                 raise InputError(
                     f"{mention('resume')}: {access.join(output.url, name)} was written from other "
@@ -117,7 +125,7 @@ class FolderJob:
             if name not in skipped:
                 url, *masks = (access.join(access.identity(u), name) for u in self.output.urls)
                 output = replace(self.output, url=url, mask=masks[0] if masks else None)
-                stamp = {"job": self._jobs[name], "seed": seed}
+                stamp = {"job": self._jobs[name], "seed": seed, "release": __version__}
                 yield FileTask(part, first_row, output, stamp)
             first_row += part.n_rows
 

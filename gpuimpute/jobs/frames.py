@@ -18,7 +18,7 @@ from gpuimpute.errors import InputError
 from gpuimpute.imputation.engines import make_engine
 from gpuimpute.imputation.sampling import FitSample
 from gpuimpute.imputation.series.shared import TimeTotals
-from gpuimpute.jobs.cluster import reissue, run_alone
+from gpuimpute.jobs.cluster import refuse_other_releases, reissue, run_alone
 from gpuimpute.jobs.series import group_hashes, piece_bounds, sample_scanned, scan
 from gpuimpute.jobs.streaming import take_rows
 from gpuimpute.parameters import check_count
@@ -38,6 +38,7 @@ def impute_frame(X: Any, *, method: str = "auto", **options: Any) -> Any:
     """
     if not isinstance(X, dd.DataFrame):
         raise InputError(f"X is a Dask {type(X).__name__}; pass a Dask DataFrame")
+    refuse_other_releases()
     imputer = make_engine(method, **options)
     seed = resolve_seed(imputer.random_state)  # a task may run twice, and must agree with itself
     imputer.set_params(random_state=seed, rules=read_rules(imputer.rules) or None)

@@ -21,7 +21,9 @@ from gpuimpute.storage.planes import expand, squeeze
 from gpuimpute.storage.upgrades import upgrade_header
 
 MAGIC = b"\x89gpuimpute\r\n"
-VERSION = 2
+# Version 3 has the frame of version 2. It holds classes and parameters that the release before it
+# lacks, and the new number makes that release ask for an upgrade instead of reporting damage.
+VERSION = 3
 _START = struct.Struct("<12sIQQ")  # the magic, the version, bytes of header, bytes of file
 # What using a header of the wrong form can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)

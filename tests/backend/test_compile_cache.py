@@ -1,7 +1,10 @@
 """Whatever is wrong with the folder of compiled loops, they are compiled again and run."""
 
+import os
 import resource
 import runpy
+import subprocess
+import sys
 
 import numba
 import numpy as np
@@ -77,3 +80,18 @@ def test_no_folder_can_be_written(run, tmp_path, monkeypatch, caplog):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     assert (run(), run()) == (False, False)
     assert "no folder can be written" in caplog.text
+
+
+def test_code_for_the_family_of_this_cpu_is_used(run, tmp_path):
+    """This is how an image's loops reach a machine that is unlike the one that built it."""
+    own_cpu = compiler.KERNELS[0].targetctx.codegen().magic_tuple()
+    settings = {"NUMBA_CPU_NAME": compiler._family_of(own_cpu)[1], "NUMBA_CPU_FEATURES": ""}
+    settings["NUMBA_CACHE_DIR"] = numba.config.CACHE_DIR
+    code = (
+        "import numpy, runpy, sys\n"
+        "runpy.run_path(sys.argv[1], run_name='gpuimpute.seeds')['double'](numpy.arange(3))"
+    )
+    words = [sys.executable, "-c", code, tmp_path / "loop.py"]
+    subprocess.run(words, env=os.environ | settings, check=True)
+    os.utime(tmp_path / "loop.py", (0, 0))  # Copying an image's layers changes the times of files.
+    assert run()

@@ -152,3 +152,20 @@ def test_workers_draw_what_one_process_does(cluster, command, folder, gappy):
     expected = gi.multiple_impute(gappy, 2, max_fit_rows=300, random_state=4)[1]
     for name in ("out-2", "out-2.parquet"):
         pd.testing.assert_frame_equal(pd.read_parquet(name), expected, check_exact=True)
+
+
+def test_a_worker_of_another_release_is_refused(command, folder, client, gappy):
+    def set_release(release):
+        import gpuimpute
+
+        gpuimpute.__version__ = release
+
+    one_worker = list(client.nthreads())[:1]
+    client.run(set_release, "0.0.1", workers=one_worker)
+    try:
+        with pytest.raises(gi.InputError, match=r"worker has gpuimpute 0\.0\.1"):
+            gi.impute(dd.from_pandas(gappy, npartitions=2), **OPTIONS)
+        refusal = command(f"impute parts -o out --scheduler {client.scheduler.address}", status=2)
+        assert "worker has gpuimpute 0.0.1" in refusal.err
+    finally:
+        client.run(set_release, gi.__version__)

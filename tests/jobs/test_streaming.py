@@ -122,6 +122,14 @@ def test_resume_refuses_to_mix_two_jobs(command, folder, gappy):
     assert "other input" in command(line, status=2).err
 
 
+def test_resume_refuses_the_files_of_another_release(command, folder, monkeypatch):
+    line = "impute parts -o out --method rough --resume"
+    with monkeypatch.context() as patch:
+        patch.setattr(folders, "__version__", "0.0.1")
+        command(line)
+    assert "written by gpuimpute 0.0.1" in command(line, status=2).err
+
+
 def test_apply_resumes_as_new_files_arrive(command, folder, gappy):
     command("impute parts -o first --method rough --save-model m")
     command("apply m parts -o out")

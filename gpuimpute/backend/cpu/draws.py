@@ -128,7 +128,7 @@ def _pick_rows(
             while n_active:
                 n_kept = 0
                 for place in range(n_active):
-                    i = np.uint64(active[place])
+                    i = np.uint64(active[place])  # type: ignore[assignment]
                     slot = np.uint64(offsets[i] + links[i])
                     rule = np.int64(trees.nodes[slot, RULE])
                     column = np.uint32(trees.nodes[slot, COLUMN])

@@ -28,11 +28,8 @@ _SPARE_SLOTS = 2**17  # room for many small trees between returns to Python
 
 
 def grow(threads: Threads, bins: np.ndarray, batch: Batch) -> Forest:
-    codes = {
-        "content": get_args(LeafContent).index(batch.content),
-        "random": batch.splitter == "random",
-    }
-    plan = Plan._make((vars(batch) | codes)[name] for name in Plan._fields)
+    settings = vars(batch) | {"content": get_args(LeafContent).index(batch.content)}
+    plan = Plan._make(settings[name] for name in Plan._fields)
     entropies = np.empty(0, np.int64)
     if batch.criterion == "entropy":
         most_drawn = int((batch.bags < 2**32).sum(axis=1).max())
@@ -42,7 +39,9 @@ def grow(threads: Threads, bins: np.ndarray, batch: Batch) -> Forest:
 
     def work_through(spans: Iterator[tuple[int, int]]) -> None:
         work, out = _workspace(len(bins), batch), _output(len(bins), has_subsets)
-        histogram = make_histogram(batch.columns.shape[1], entropies)
+        histogram = None
+        if batch.splitter == "best":
+            histogram = make_histogram(batch.columns.shape[1], entropies)
         for first, last in spans:
             while first < last:
                 out.used[:] = 0

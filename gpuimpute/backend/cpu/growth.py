@@ -70,7 +70,6 @@ class Plan(NamedTuple):
     bags: np.ndarray
     n_trees: int
     max_depth: int
-    random: bool
     content: int
 
 
@@ -273,7 +272,7 @@ def _grow_tree(
     forest: int,
     tree: int,
     work: Workspace,
-    histogram: Histogram,
+    histogram: Histogram | None,
     out: Output,
 ) -> int:
     """Append one tree to the output; return its number of leaves."""
@@ -294,7 +293,7 @@ def _grow_tree(
         node, varies = _describe(items, targets, key, plan.n_classes[forest] > 0, work)
         place, rule, subset = -1, 0, work.stack_subsets[top]
         if varies and depth < plan.max_depth and node.weight >= min_split:
-            if plan.random:
+            if histogram is None:
                 place, rule = split_random(
                     node,
                     work.bins,
@@ -349,10 +348,13 @@ def grow_trees(
     first: int,
     last: int,
     work: Workspace,
-    histogram: Histogram,
+    histogram: Histogram | None,
     out: Output,
 ) -> None:
-    """Grow the batch's trees from `first` up to `last`, or until the next one might not fit."""
+    """Grow the batch's trees from `first` up to `last`, or until the next one might not fit.
+
+    Without a `histogram` the splits are random. Numba then leaves the other splitter uncompiled.
+    """
     for tree in range(first, last):
         if max(out.used[1], out.used[2]) + max(len(bins), 1) > len(out.nodes):
             break

@@ -21,8 +21,8 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing.context import Context
-from numba.core.typing.templates import Signature
-from numba.extending import lower_builtin, models, register_model, type_callable
+from numba.core.typing.templates import AbstractTemplate, Signature, infer_global
+from numba.extending import lower_builtin, models, register_model
 
 LANES = 16
 LINE = 64  # bytes in a cache line
@@ -78,14 +78,16 @@ def _compare(builder: _Builder, dtype: Any, symbol: str, left: _Value, right: _V
 
 
 def _define(function: Any, emit: _Emit, element: Any = None) -> None:
-    @type_callable(function)
-    def result_type(context: Any) -> Any:
-        def typer(left: Any, right: Any) -> Any:
-            if isinstance(left, Lanes) and (right == left or isinstance(right, types.Number)):
-                return Lanes(element or left.dtype, left.count)
-            return None
+    @infer_global(function)
+    class ResultType(AbstractTemplate):
+        # Numba then asks this before its own templates, which are slow to turn a vector down.
+        metadata = {"target": "cpu"}  # noqa: RUF012
 
-        return typer
+        def generic(self, operands: Sequence[Any], keywords: Any) -> Signature | None:
+            left, right = operands
+            if isinstance(left, Lanes) and (right == left or isinstance(right, types.Number)):
+                return Lanes(element or left.dtype, left.count)(left, right)
+            return None
 
     @lower_builtin(function, Lanes, types.Any)
     def lower(context: BaseContext, builder: _Builder, call: Signature, values: _Values) -> _Value:

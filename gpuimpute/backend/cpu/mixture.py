@@ -33,6 +33,9 @@ from gpuimpute.backend.types import MIXTURE_FREEDOM, MIXTURE_TEMPER, NO_COMPONEN
 
 STRIP = 4  # columns whose sums advance together, so that no addition waits for the one before
 Strip = tuple[Vector, Vector, Vector, Vector]
+# Rows times columns squared. Kernels for a lone component give the same result as those for many.
+# They take seconds to compile, and below this they would save a fraction of a millisecond.
+LEAST_LONE_WORK = 2**16
 
 
 class Components(NamedTuple):
@@ -59,8 +62,9 @@ class Scratch(NamedTuple):
     evidence: np.ndarray  # (blocks, d): twice the log weight of each answer
 
 
-def make_components(mixture: Mixture) -> Components:
-    is_lone = (mixture.log_weights.ravel()[1:] == NO_COMPONENT).all()
+def make_components(mixture: Mixture, scores: np.ndarray) -> Components:
+    is_small = scores.size * scores.shape[1] < LEAST_LONE_WORK
+    is_lone = not is_small and (mixture.log_weights.ravel()[1:] == NO_COMPONENT).all()
     parts = []
     for part in (mixture.means, mixture.precisions, mixture.log_weights):
         vectors = part[0].reshape(-1, LANES)[:, 0] if is_lone else part.reshape(-1, LANES)
@@ -79,7 +83,7 @@ def make_scratch(components: Components) -> Scratch:
 
 
 def expect(threads: Threads, mixture: Mixture, scores: np.ndarray) -> np.ndarray:
-    components, result = make_components(mixture), np.empty(scores.shape)
+    components, result = make_components(mixture, scores), np.empty(scores.shape)
     threads.run(
         expect_rows,
         len(scores),

@@ -45,7 +45,7 @@ def sum_moments(threads: Threads, mixture: Mixture, scores: np.ndarray) -> np.nd
 
     They are the products of 1 and the d deviations, so the first row holds a count and d sums.
     """
-    components, (n_rows, d) = make_components(mixture), scores.shape
+    components, (n_rows, d) = make_components(mixture, scores), scores.shape
     n_parts, width = min(_PARTS, -(-n_rows // _PART_ROWS)), (d // LANES + 1) * LANES
     shape = n_parts, int((mixture.log_weights > NO_COMPONENT).sum()), 1 + d, width
     sums = empty_vectors(math.prod(shape), np.empty(0)).reshape(shape)

@@ -8,10 +8,10 @@ share of the cells which the imputer hid from itself and filled while it was fit
 from __future__ import annotations
 
 from itertools import product
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from gpuimpute.imputation.explaining.calibration import HiddenCells
 from gpuimpute.imputation.explaining.donors import DonorFinder
@@ -84,7 +84,7 @@ def half_widths(
     candidates = _POWERS if in_series and len(misses) >= _CELLS_TO_CHOOSE else _POWERS[:1]
     # A method can be far closer than its donors, so that the factor is small. That says little of a
     # row which lacks more than most hidden cells did. Its factor moves towards a normal spread's.
-    normal = 0.0 if in_series else float(ndtri((1 + confidence) / 2))
+    normal = 0.0 if in_series else NormalDist().inv_cdf((1 + confidence) / 2)
     usual_loss = min(float(np.quantile(hidden.lost, _USUAL_SHARE)), 1 - 1e-9)
 
     # The cells of a run err together, and about as many of them as their remoteness.

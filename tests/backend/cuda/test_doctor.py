@@ -30,7 +30,7 @@ def test_working_gpu_passes_every_check(cuml, capsys):
     status, output = doctor(capsys, "--json")
     found = statuses(output)
     assert found.pop("cuDF") in ("ok", "skipped")
-    assert (status, len(found), set(found.values())) == (0, 8, {"ok"}), output.out
+    assert (status, len(found), set(found.values())) == (0, 12, {"ok"}), output.out
     assert cuml
 
 

@@ -2,12 +2,13 @@
 
 import threading
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import numpy as np
 
 from tests.backend.emulator.describe_cupy import PATH
+from tests.backend.emulator.variants import kernel_of, kernel_of_assignment, kernel_of_indexing
 
 POISON = 0xCD
 API = {name: set(rest) for name, *rest in map(str.split, PATH.read_text().splitlines())}
@@ -60,6 +61,13 @@ class Counters:
     bytes_to_device: int = 0
     bytes_to_host: int = 0
     peak_bytes: int = 0
+    cupy_kernels: set = field(default_factory=set)
+    """The distinct kernels that CuPy would compile for those calls."""
+
+    def count_operation(self, kernel):
+        self.operations += 1
+        if kernel is not None:
+            self.cupy_kernels.add(kernel)
 
     def reset(self):
         self.__init__(peak_bytes=memory.used)
@@ -151,8 +159,11 @@ def call(name, function, args, kwargs):
     elif short == "count_nonzero":
         result = np.asarray(result)
     is_view = args and isinstance(args[0], ndarray) and _is_view(result, args[0]._values)
-    counters.operations += not (is_view or short.startswith("empty"))
-    return wrap(result if short in KEEPS_ORDER else _c_ordered(result, (*args, *kwargs.values())))
+    if short not in KEEPS_ORDER:
+        result = _c_ordered(result, (*args, *kwargs.values()))
+    if not (is_view or short.startswith("empty")):
+        counters.count_operation(kernel_of(short, unwrap(args), result, kwargs.get("axis")))
+    return wrap(result)
 
 
 def _c_ordered(result, inputs):
@@ -238,7 +249,8 @@ class ndarray:
         key = _index(key)
         counters.syncs += len(_masks(key))
         result = self._values[key]
-        counters.operations += isinstance(result, np.ndarray) and not _is_view(result, self._values)
+        if isinstance(result, np.ndarray) and not _is_view(result, self._values):
+            counters.count_operation(kernel_of_indexing(self._values, key, result))
         return wrap(_c_ordered(result, [self]))
 
     def __setitem__(self, key, value):
@@ -247,8 +259,8 @@ class ndarray:
             raise TypeError("copy a list to the device before assigning it")
         if isinstance(value, ndarray) or isinstance(key, tuple):
             counters.syncs += len(_masks(key))
-        counters.operations += 1
         self._values[key] = unwrap(value)
+        counters.count_operation(kernel_of_assignment(self._values, key, unwrap(value)))
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
@@ -282,9 +294,10 @@ def _operator(name):
     def method(self, *others):
         if any(isinstance(other, list | tuple) for other in others):
             raise TypeError(f"Unsupported type {type(others[0])}")
-        counters.operations += 1
-        result = _compute(name, getattr(np.ndarray, name), unwrap((self, *others)), {})
-        return wrap(_c_ordered(result, [self]))
+        operands = unwrap((self, *others))
+        result = _c_ordered(_compute(name, getattr(np.ndarray, name), operands, {}), [self])
+        counters.count_operation(kernel_of(name, operands, result))
+        return wrap(result)
 
     return method
 
