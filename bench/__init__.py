@@ -21,6 +21,7 @@ SUITES = (
     "scaling",
     "host",
     "jobs",
+    "workbooks",
     "findings",
     "kohavi",
     "resampling",

@@ -143,6 +143,15 @@ def test_a_merged_label_holds_for_its_rows_and_a_merged_gap_stays(command):
     assert pd.read_csv("out.csv")["plot"].tolist() == list("ppqq")
 
 
+@pytest.mark.parametrize("element", [b"", rb'<row r="\1"/>'])
+def test_a_row_with_only_a_merged_label_is_a_row(command, element):
+    rows = [["plot", "mass"], ["p", 1], [], ["q", 3], []]
+    empty_rows = re.compile(rb'<row r="([35])".*?</row>')
+    save(rows, merged=["A2:A3", "A4:A5"], rewrite=lambda xml: empty_rows.sub(element, xml))
+    command(f"impute in.xlsx -o out.xlsx {QUICK}")
+    assert pd.read_excel("out.xlsx", engine="openpyxl").mass.tolist() == [1, 2, 3, 2]
+
+
 @pytest.mark.parametrize(
     ("cells", "named"),
     [

@@ -11,6 +11,7 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import IO
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -152,14 +153,19 @@ def save_parts(file: IO[bytes], parts: Iterable[tuple[str, bytes | None]]) -> No
     file.write(buffer.getbuffer())
 
 
+@cache
+def _attribute_pattern(name: bytes) -> re.Pattern[bytes]:
+    return re.compile(rb"""[^>]*?\s%b\s*=\s*["']([^"']*)""" % name)
+
+
 def attribute(tag: bytes, name: bytes) -> bytes | None:
     """The value of an attribute of the element that `tag` starts with."""
-    found = re.match(rb"""[^>]*?\s%b\s*=\s*["']([^"']*)""" % name, tag)
+    found = _attribute_pattern(name).match(tag)
     return found[1] if found else None
 
 
 def with_attribute(tag: bytes, name: bytes, value: bytes) -> bytes:
     """An element in which one attribute has been set or added."""
-    if found := re.match(rb"""[^>]*?\s%b\s*=\s*["']([^"']*)""" % name, tag):
+    if found := _attribute_pattern(name).match(tag):
         return tag[: found.start(1)] + value + tag[found.end(1) :]
     return re.sub(rb"\s*(/?>)", rb' %b="%b"\1' % (name, value), tag, count=1)

@@ -109,18 +109,20 @@ class _ColumnHabits:
         self.reader, self.position = reader, position
         table, sheet = reader.table, grid.sheet
         rows = np.flatnonzero(observed.is_valid())
-        originals = table.values[rows, position].tolist()
         self._originals: dict[str, Any] = {}
         if reader.styles[position].kind == "text":  # A level may be a number among words.
+            originals = table.values[rows, position].tolist()
             pairs = zip(observed.drop_null().to_pylist(), originals, strict=True)
-            self._originals = {k: cell for k, cell in pairs if isinstance(cell, str | float | int)}
-        words = reader.kept_words.get(position, ())
-        are_texts = [isinstance(cell, str) for cell in originals if cell not in words]
-        self.is_text = 2 * sum(are_texts) > len(are_texts)
+            self._originals = {
+                k: v for k, v in dict(pairs).items() if isinstance(v, str | float | int)
+            }
 
+        rows = rows[:: len(rows) // _CELLS_SAMPLED + 1]
+        words = reader.kept_words.get(position, ())
+        are_texts = [isinstance(v, str) for v in table.values[rows, position] if v not in words]
+        self.is_text = 2 * sum(are_texts) > len(are_texts)
         cells = np.flatnonzero(sheet.columns == table.columns[position])
-        cells = cells[np.isin(sheet.rows[cells], table.rows[rows])]
-        sample = cells[:: len(cells) // _CELLS_SAMPLED + 1].tolist()
+        sample = cells[np.isin(sheet.rows[cells], table.rows[rows])].tolist()
         styles = Counter(int(attribute(sheet.source_of(cell), b"s") or 0) for cell in sample)
         self.style = max(styles, key=styles.__getitem__, default=0)
 

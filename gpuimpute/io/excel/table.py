@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpuimpute.errors import InputError
 from gpuimpute.io.delimited.block import TextBlock
@@ -63,13 +64,13 @@ class SheetTable:
         self.grid, self.label, self.options = grid, label, options
         self._notes: list[str] = []
         area = _table_area(grid, options.skip_rows, label)
-        values = grid.values(area)
-        has_content = (values != EMPTY).any(axis=1)
-        self.rows = area.top + np.flatnonzero(has_content)
-        self.columns, self.values = np.arange(area.left, area.right + 1), values[has_content]
+        self.values = grid.values(area)
+        self.rows = np.arange(area.top, area.bottom + 1)
+        self.columns = np.arange(area.left, area.right + 1)
+        self._spread_merged_labels()
+        self._keep_rows((self.values != EMPTY).any(axis=1))
         if not len(self.rows):
             raise InputError(f"{label} is empty.")
-        self._spread_merged_labels()
         header = self._take_header()
         self._drop_unnamed_margins(header)
         if header is None:
@@ -83,7 +84,7 @@ class SheetTable:
         self.is_formula = self._mark([*cells, *grid.computed()])
         self.is_merged = self._mark(grid.merged)
         decimal = options.decimal_mark or "."
-        self._texts = [pa.array(_spell(column, decimal), pa.string()) for column in self.values.T]
+        self._texts = [_spell_column(column, decimal) for column in self.values.T]
 
     def _keep_rows(self, kept: np.ndarray | slice) -> None:
         self.rows, self.values = self.rows[kept], self.values[kept]
@@ -102,7 +103,9 @@ class SheetTable:
         """A cell that is merged down a column holds for each of its rows."""
         for area in self.grid.merged:
             rows, columns = self._within(area)
-            if area.bottom > area.top and (cells := self.values[rows, columns]).size:
+            # A title or a note is often merged both ways, and is no label.
+            is_label = area.bottom > area.top and area.left == area.right
+            if is_label and (cells := self.values[rows, columns]).size:
                 cells[:, 0] = cells[0, 0]
 
     def _as_lines(self, rows: slice) -> list[tuple[int, str]]:
@@ -218,10 +221,20 @@ def _and_so_on(named: list[str], n_all: int) -> str:
     return ", ".join(named) + (f" and {n_all - len(named):,} more" if n_all > len(named) else "")
 
 
+def _occupied(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the values, and of the cells that a merged label covers."""
+    rows, columns = [grid.rows], [grid.columns]
+    for area in grid.merged:
+        if area.left == area.right and area.bottom - area.top < _FAR_ROWS:
+            rows.append(np.arange(area.top + 1, area.bottom + 1))
+            columns.append(np.full(area.bottom - area.top, area.left))
+    return np.concatenate(rows), np.concatenate(columns)
+
+
 def _table_area(grid: Grid, skip_rows: int, label: str) -> Area:
     """The rectangle around a sheet's values, without those that lie apart from the rest."""
-    is_read = grid.rows >= skip_rows
-    rows, columns = grid.rows[is_read], grid.columns[is_read]
+    rows, columns = _occupied(grid)
+    rows, columns = rows[rows >= skip_rows], columns[rows >= skip_rows]
     if not len(rows):
         raise InputError(f"{label} is empty.")
     is_above = rows <= _last_row(rows)
@@ -277,6 +290,16 @@ def _first_and_last_column(rows: np.ndarray, columns: np.ndarray) -> tuple[int, 
     return int(used[runs[0]][0]), int(used[runs[-1]][-1])
 
 
+def _spell_column(values: np.ndarray, decimal: str) -> pa.Array:
+    """`_spell` for a long column. Arrow is quicker for the numbers that need no exponent."""
+    is_float = np.frompyfunc(type, 1, 1)(values) == np.array(float, object)
+    numbers = np.where(is_float, values, 0.0).astype(np.float64)
+    is_plain = is_float & (np.abs(numbers) >= 1e-4) & (np.abs(numbers) < 1e9)
+    texts = pc.replace_substring(pa.array(numbers).cast(pa.string()), ".", decimal)
+    others = pa.array(_spell(values[~is_plain], decimal), pa.string())
+    return pc.replace_with_mask(texts, ~is_plain, others)
+
+
 def _spell(values: np.ndarray, decimal: str) -> list[str]:
     """The cells of a column as text, with every digit that they have."""
     cells: list[Any] = values.tolist()
@@ -293,4 +316,4 @@ def _spell(values: np.ndarray, decimal: str) -> list[str]:
             return spell_elapsed(value // dt.timedelta(microseconds=1)).removesuffix(".000000")
         return str(value).replace("\r", "")
 
-    return list(map(spell, cells))
+    return [cell if type(cell) is str and "\r" not in cell else spell(cell) for cell in cells]

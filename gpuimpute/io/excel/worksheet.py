@@ -84,9 +84,11 @@ class Worksheet:
         self._cell = re.compile(
             rb"<%bc(?:\s[^>]*)?(?:(?<=/)>|/>|>.*?</%bc>)" % (2 * (self.prefix,)), re.S
         )
+        self._row_closing = b"</%brow>" % self.prefix
         self._end_of_data = max(xml.rfind(b"</%bsheetData>" % self.prefix), opening.end())
         tags = _Tags(xml, opening.end(), self._end_of_data, self.prefix)
         all_rows, all_cells = tags.opening(b"row"), tags.opening(b"c")
+        self._all_rows = all_rows
 
         # A cell with content has a closing tag, and begins at the last opening tag before that.
         closings = tags.closing(b"c")
@@ -94,11 +96,7 @@ class Worksheet:
         self._starts, self._ends = all_cells[used], closings + len(b"</%bc>" % self.prefix)
         row_of_cell = np.searchsorted(all_rows, self._starts) - 1
         used_rows, row_index = np.unique(row_of_cell, return_inverse=True)
-        self._row_starts, self._row_numbers = (
-            all_rows[used_rows],
-            self._number_rows(all_rows, used_rows),
-        )
-        self.rows = self._row_numbers[row_index]
+        self.rows = self._number_rows(all_rows, used_rows)[row_index]
         self.columns = self._number_columns(all_cells, used, all_rows)
         self.has_formula = self._cells_with(tags.opening(b"f"))
         self.has_value = self._cells_with(tags.with_text(b"v")) | self._cells_with(
@@ -182,17 +180,34 @@ class Worksheet:
 
     def patched(self, changes: Mapping[int, Mapping[int, NewCell]]) -> bytes:
         """The sheet with new cells, which are given by row and then by column."""
-        starts = dict(zip(self._row_numbers.tolist(), self._row_starts.tolist(), strict=True))
-        pieces, position, closing = [], 0, b"</%brow>" % self.prefix
-        for row in sorted(changes, key=starts.__getitem__):
-            start = self.xml.index(b">", starts[row]) + 1
-            end = self.xml.index(closing, start)
-            pieces += [self.xml[position:start], self._patch_row(row, start, end, changes[row])]
+        row_starts = self._all_rows
+        numbers = self._number_rows(row_starts, np.arange(len(row_starts)))
+        changed = sorted(changes)
+        pieces, position = [], 0
+        for row, index in zip(changed, numbers.searchsorted(changed).tolist(), strict=True):
+            start = int(row_starts[index]) if index < len(numbers) else self._end_of_data
+            if index < len(numbers) and numbers[index] == row:
+                end, new = self._patch_row(row, start, changes[row])
+            else:  # Below a merged label, a row that has only gaps may have no element.
+                end, opening = start, b'<%brow r="%d">' % (self.prefix, row + 1)
+                new = opening + self._patch_cells(row, 0, 0, changes[row]) + self._row_closing
+            pieces += [self.xml[position:start], new]
             position = end
-        last_column = max((max(cells) for cells in changes.values()), default=0)
-        return self._widened(b"".join([*pieces, self.xml[position:]]), last_column)
+        last_column = max(map(max, changes.values()))
+        return self._enlarged(b"".join([*pieces, self.xml[position:]]), changed[-1], last_column)
 
-    def _patch_row(self, row: int, start: int, end: int, changes: Mapping[int, NewCell]) -> bytes:
+    def _patch_row(self, row: int, start: int, changes: Mapping[int, NewCell]) -> tuple[int, bytes]:
+        """Return where the row's element ends, and the element that takes its place."""
+        inside = self.xml.index(b">", start) + 1
+        opening = self.xml[start:inside]
+        if opening.endswith(b"/>"):
+            opening, last, end = opening[:-2] + b">", inside, inside
+        else:
+            last = self.xml.index(self._row_closing, inside)
+            end = last + len(self._row_closing)
+        return end, opening + self._patch_cells(row, inside, last, changes) + self._row_closing
+
+    def _patch_cells(self, row: int, start: int, end: int, changes: Mapping[int, NewCell]) -> bytes:
         """A new cell replaces an old one, or is put between its neighbours."""
         waiting = sorted(changes, reverse=True)
         pieces, copied, column, last_end = [], start, -1, start
@@ -200,7 +215,7 @@ class Worksheet:
         def new(at: int, old_style: int = 0) -> bytes:
             return changes[at](b"%b%d" % (column_letters(at), row + 1), old_style)
 
-        for old in self._cell.finditer(self.xml, start, end):
+        for old in self._cell.finditer(self.xml, self._near(row, waiting[-1], start, end), end):
             name = attribute(old[0], b"r")
             column = column_number(name.rstrip(b"0123456789")) if name else column + 1
             while waiting and waiting[-1] < column:
@@ -216,14 +231,21 @@ class Worksheet:
         pieces += [self.xml[copied:last_end], *map(new, reversed(waiting))]
         return b"".join([*pieces, self.xml[last_end:end]])
 
-    def _widened(self, xml: bytes, last_column: int) -> bytes:
-        """Some readers stop at the size that a sheet states, so added columns must be in it."""
-        tag = re.compile(rb"<%bdimension\s[^>]*>" % self.prefix).search(xml, 0, self._row_starts[0])
+    def _near(self, row: int, column: int, start: int, end: int) -> int:
+        """Where a search for a cell can begin: at its left neighbour, if that is found by name."""
+        neighbour = b'<%bc r="%b%d"' % (self.prefix, column_letters(max(column - 1, 0)), row + 1)
+        return max(self.xml.find(neighbour, start, end), start)
+
+    def _enlarged(self, xml: bytes, last_row: int, last_column: int) -> bytes:
+        """Some readers stop at the size that a sheet states, so added cells must be in it."""
+        tag = re.compile(rb"<%bdimension\s[^>]*>" % self.prefix).search(xml, 0, self._all_rows[0])
         if tag is None or not _REFERENCE.match(stated := attribute(tag[0], b"ref") or b""):
             return xml
-        if last_column <= (area := Area.parse(stated)).right:
+        area = Area.parse(stated)
+        if last_row <= area.bottom and last_column <= area.right:
             return xml
-        wider = f"{cell_name(area.top, area.left)}:{cell_name(area.bottom, last_column)}".encode()
+        corner = cell_name(max(area.bottom, last_row), max(area.right, last_column))
+        wider = f"{cell_name(area.top, area.left)}:{corner}".encode()
         return xml[: tag.start()] + with_attribute(tag[0], b"ref", wider) + xml[tag.end() :]
 
 
@@ -252,7 +274,10 @@ class _Tags:
         """The closing tags of the elements that are not empty."""
         places = self.closing(name)
         empty = b"<%b%b>" % (self.prefix, name)
-        return places[~np.isin(places - len(empty), self._starting_with(empty[1:]))]
+        is_empty = np.ones(len(places), bool)
+        for offset, letter in enumerate(empty, -len(empty)):
+            is_empty &= self.bytes[places + offset] == letter
+        return places[~is_empty]
 
 
 def _count_on(numbers: np.ndarray) -> np.ndarray:
