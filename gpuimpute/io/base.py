@@ -103,6 +103,8 @@ class Reader(ABC):
 
 def changed_rows(before: pa.ChunkedArray, after: pa.ChunkedArray) -> np.ndarray:
     """The rows of a column that hold a new value: gaps that were filled, and replaced codes."""
+    if before.equals(after):
+        return np.empty(0, np.int64)
     was_gap, is_gap = missing_in_arrow(before), missing_in_arrow(after)
     changed = was_gap & ~is_gap
     if not was_gap.all() and _can_hold_codes(before.type):

@@ -125,3 +125,21 @@ def test_a_file_past_a_limit_is_refused(command, monkeypatch, name, content, mes
     monkeypatch.setattr(limits, "ALWAYS_ALLOWED_BYTES", 2**20)
     Path(name).write_bytes(content)
     assert message in command(f"impute {name} -o out.csv", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("code", "cells", "middle"),
+    [
+        ("9999", ["$10", "$9,999", "$30"], "$20"),
+        ('"9999-12-31"', ["18.10.2024", "31.12.9999", "20.10.2024"], "19.10.2024"),
+    ],
+)
+def test_a_missing_code_is_replaced_however_the_file_spells_it(command, code, cells, middle):
+    text, summary = fill(command, column(cells), f"v = {{missing = [{code}]}}")
+    assert text == column([cells[0], middle, cells[2]]) and summary["n_filled"] == 1
+
+
+def test_a_totals_row_is_copied(command):
+    assert fill(command, "k,a,b\nx,1,2\nx,,2\nx,3,2\nTotal,,6\n")[0].endswith(
+        "x,2,2\nx,3,2\nTotal,,6\n"
+    )

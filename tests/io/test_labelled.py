@@ -150,3 +150,17 @@ def test_a_full_disk_is_called_that(command, monkeypatch):
     monkeypatch.setattr(pyreadstat, "write_dta", fail)
     said = command(f"impute penguins.csv -o out.dta {QUICK}", status=2).err
     assert "no space" in said and "cannot hold" not in said
+
+
+@pytest.mark.parametrize(
+    ("suffix", "code", "kept"), [("sav", 8, 8), ("sav", 8, "n/app"), ("dta", "a", ".a")]
+)
+def test_a_rule_may_keep_a_code_that_the_file_calls_missing(command, suffix, code, kept):
+    declared = {"missing_ranges" if suffix == "sav" else "missing_user_values": {"x": [code]}}
+    frame, labels = pd.DataFrame({"x": [1.0, code, None, 3.0]}), {"x": {code: "n/app"}}
+    write, read = (getattr(pyreadstat, f"{verb}_{suffix}") for verb in ("write", "read"))
+    write(frame, f"in.{suffix}", variable_value_labels=labels, **declared)
+    Path("rules.toml").write_text(f"x = {{keep = [{kept!r}]}}")
+    summary = command(f"impute in.{suffix} -o out.{suffix} --rules rules.toml {QUICK}").summary
+    assert read(f"out.{suffix}", user_missing=True)[0].x.tolist() == [1, code, 2, 3]
+    assert summary["n_filled"] == 1 and "rules name" not in str(summary["warnings"])

@@ -231,3 +231,9 @@ def test_a_workbook_that_expands_too_far_is_refused(command, monkeypatch):
     monkeypatch.setattr("gpuimpute.io.limits.ALWAYS_ALLOWED_BYTES", 2**20)
     save(SMALL, rewrite=lambda xml: xml + b" " * 2**24)
     assert "500 times its size" in command("impute in.xlsx -o out.csv", status=2).err
+
+
+def test_decimal_commas_that_were_pasted_as_text_stand_beside_real_numbers(command):
+    save([["a", "b"], ["1.001,5", 1.125], [None, None], ["1.003,9", 3.375]], {"C1": "c", "C3": 1})
+    command(f"impute in.xlsx -o out.xlsx {QUICK}")
+    assert {"A3": "1.002,7", "B3": 2.25}.items() <= changed_cells().items()

@@ -365,6 +365,8 @@ class ColumnTyper:
         if form in READS_WITH.values():
             mark = "." if form is Form.READS_WITH_POINT else ","
             cure = f"Correct it: it does not read with {mark!r} as the decimal mark"
+            if 2 * self.count(READS_WITH[OTHER_MARK[mark]]) > self.n_observed + self.count(form):
+                cure += f". If the mark is the other, pass {mention('decimal', OTHER_MARK[mark])}"
         elif self.options.listed(self.name) is not self.options.na:
             cure = "Correct it, or list it under missing in the column's rule"
         else:
@@ -372,7 +374,7 @@ class ColumnTyper:
             in_use = {marker: None for own in self.profile.markers.values() for marker in own}
             markers = [*filter(None, in_use), cell.text[:40]]
             cure = f"Correct it, or make it a gap with {mention('na', markers)}"
-        if cell.row == 1 and self.options.header:
+        if cell.row == 1 and self.options.header and form not in READS_WITH.values():
             more_rows = mention("header_rows", self.options.header_rows + 1)
             skipping = mention("skip_rows", cell.line - 1)
             cure += f". If the row holds units, pass {more_rows}"

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -240,7 +241,8 @@ class CsvFile:
                 f"{self._short_lines[0]}. Their last cells are read as gaps."
             )
         if notes := [text for text in map(self._content, self._below) if text]:
-            yield f"The notes below the table, from {notes[0][:60]!r}, are not read as rows."
+            kind = "totals" if re.match(self._total_pattern, notes[0] + self.sep) else "notes"
+            yield f"The {kind} below the table, from {notes[0][:60]!r}, are not read as rows."
         elif n_empty := sum(self.sep in text for text in self._below):
             yield f"The {n_empty:,} empty row(s) at the end of {self.label} are not filled."
 
@@ -273,7 +275,7 @@ class CsvFile:
 
     def blocks(self, n_characters: int) -> Iterator[CsvBlock]:
         """Read the records below the header, about `n_characters` at a time."""
-        self._short_lines = []
+        self._short_lines, self._n_totals = [], 0
         with self._open() as file:
             for _ in range(self._lines_above):
                 file.readline()
@@ -314,6 +316,7 @@ class CsvFile:
     def _block(self, texts: list[str], lines: np.ndarray, is_last: bool) -> CsvBlock:
         records = pa.array(texts, pa.string())
         is_row = pc.binary_length(pc.ascii_trim(records, BLANK)).to_numpy() > 0
+        self._n_totals += pc.match_substring_regex(records, self._total_pattern).true_count
         if is_last:
             end = self._end_of_table(texts)
             is_row[end:], self._below = False, texts[end:]
@@ -326,7 +329,7 @@ class CsvFile:
         return CsvBlock(lines[is_row], cells, self.sep, records, is_row)
 
     def _end_of_table(self, texts: list[str]) -> int:
-        """How many of the last block's records come before the footer and any empty rows."""
+        """How many of the last block's records come before its totals, notes and empty rows."""
 
         def without_empty_rows(end: int) -> int:
             while end and not self._content(texts[end - 1]):
@@ -337,7 +340,17 @@ class CsvFile:
         if len(self.names) > 1:
             last = [self._content(text) for text in texts[max(end - MOST_NOTES - 1, 0) : end]]
             end -= count_footer_lines(last, self.sep)
-        return without_empty_rows(end)
+        end = without_empty_rows(end)
+        # A label that also occurs higher up is a level, as in Male, Female and Total.
+        if end and self._n_totals == 1 and re.match(self._total_pattern, texts[end - 1]):
+            end = without_empty_rows(end - 1)
+        return end
+
+    @property
+    def _total_pattern(self) -> str:
+        """A record whose first cell with content calls it a total, and that has further cells."""
+        sep = f"\\x{ord(self.sep):02x}"
+        return f'(?i)^{sep}*"?(grand )?totals? ?:?"? ?{sep}'
 
     def _split(self, rows: pa.Array) -> list[pa.Array]:
         if not len(rows):

@@ -70,8 +70,7 @@ class _Splicer:
         fills = {}
         for position in range(n_columns):
             before, after = chunk.table.column(position), filled.column(position)
-            if after.null_count < before.null_count:
-                rows = changed_rows(before, after)
+            if len(rows := changed_rows(before, after)):
                 gaps = chunk.block.cells[position].take(rows)
                 fills[position] = rows, self._cells(position, after.take(rows), gaps)
         flags = [

@@ -69,7 +69,7 @@ class XlsxGrid(Grid):
     def values(self, area: Area) -> np.ndarray:
         calamine, sheet = import_extra("python_calamine", "Excel"), self.sheet
         book = calamine.load_workbook(self.package.with_only(self.path, sheet.only(area)))
-        values = _values_in(book.get_sheet_by_name(self.name), area)
+        values = _values_in(book.get_sheet_by_name(self.name, load_merged_cells=False), area)
         inside = area.contains(sheet.rows, sheet.columns)
         rows, columns = sheet.rows - area.top, sheet.columns - area.left
         for cell, text in sheet.errors():  # calamine gives these as empty cells.
@@ -94,8 +94,8 @@ class XlsxGrid(Grid):
 class ForeignGrid(Grid):
     """A sheet of an .xls or .ods file, which is only read."""
 
-    def __init__(self, book: Any, name: str) -> None:
-        self.name, self._sheet = name, book.get_sheet_by_name(name)
+    def __init__(self, book: Any, name: str, is_ods: bool) -> None:
+        self.name, self._sheet = name, book.get_sheet_by_name(name, load_merged_cells=not is_ods)
         top, left = self._sheet.start or (0, 0)
         found = [
             (row, column)
@@ -104,7 +104,9 @@ class ForeignGrid(Grid):
             if value != EMPTY
         ]
         self.rows, self.columns = np.array(found, int).reshape(-1, 2).T
-        self.merged = [Area(*first, *last) for first, last in self._sheet.merged_cell_ranges or ()]
+        # calamine cannot tell the merged cells of an .ods file.
+        corners = () if is_ods else self._sheet.merged_cell_ranges or ()
+        self.merged = [Area(*first, *last) for first, last in corners]
 
     def values(self, area: Area) -> np.ndarray:
         return np.asarray(np.frompyfunc(_ods_duration, 1, 1)(_values_in(self._sheet, area)))
@@ -149,7 +151,7 @@ def refusing_damage(label: str) -> Iterator[None]:
 
 def open_grid(content: bytes, label: str, wanted: str | None) -> tuple[Grid, bool]:
     """Return the sheet to read, and whether the workbook has others."""
-    if zipfile.is_zipfile(io.BytesIO(content)):
+    if is_archive := zipfile.is_zipfile(io.BytesIO(content)):
         archive = open_archive(content, label)
         if "content.xml" not in archive.namelist():
             package = Package(archive)
@@ -168,7 +170,7 @@ def open_grid(content: bytes, label: str, wanted: str | None) -> tuple[Grid, boo
     sheets = [each for each in book.sheets_metadata if each.typ == calamine.SheetTypeEnum.WorkSheet]
     names = [each.name for each in sheets]
     visible = [each.name for each in sheets if each.visible == calamine.SheetVisibleEnum.Visible]
-    grid = _choose(lambda name: ForeignGrid(book, name), names, visible, wanted, label)
+    grid = _choose(lambda name: ForeignGrid(book, name, is_archive), names, visible, wanted, label)
     return grid, len(names) > 1
 
 

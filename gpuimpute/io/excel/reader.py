@@ -20,11 +20,11 @@ class WorkbookReader(TextReader):
     """The table in a sheet, held in memory."""
 
     def __init__(self, url: str, label: str, options: ReadOptions, expected: Expected) -> None:
-        options = replace(options, sep=",", decimal=options.decimal_mark or ".")
         with refusing_damage(label):
             grid, has_others = open_grid(read_whole(url, label), label, options.sheet)
             label = f"{label} [{grid.name}]" if has_others else label
             self.table = SheetTable(grid, label, options)
+        options = replace(options, sep=",", decimal=self.table.decimal_mark)
         super().__init__(self.table, label, options, expected)
         self._has_warned = False
 
@@ -39,8 +39,8 @@ class WorkbookReader(TextReader):
             is_locked = is_formula | self.table.is_merged[rows]
             for position in np.flatnonzero(is_locked.any(axis=0)).tolist():
                 is_gap = np.asarray(chunk.table[position].is_null())
-                chunk.locked[position] = is_locked[:, position] & is_gap
-                if chunk.locked[position].any():
+                chunk.locked[position] = is_locked[:, position]
+                if (is_locked[:, position] & is_gap).any():
                     self._warn_once(position, bool((is_formula[:, position] & is_gap).any()))
             yield chunk
 

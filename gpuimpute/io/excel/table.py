@@ -38,6 +38,12 @@ _FAR_ROWS, _FAR_COLUMNS = 1000, 3
 _SMALL_AREA, _MOST_AREA_PER_VALUE = 5_000_000, 100
 _CHARACTERS_PER_CELL = 4
 _MOST_NAMED = 5
+_ROWS_SAMPLED = 200
+# A mark with exactly three digits after it may only group digits, so it is no evidence.
+_FRACTIONS = {
+    mark: re.compile(rf"^[^\w{mark}]*\d[^a-zA-Z{mark}]*[{mark}](\d\d?|\d{{4,}})[^\w.,]*$")
+    for mark in ".,"
+}
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|mean|average)\s*:?")
 _AGGREGATE = re.compile(rb"(SUM|SUBTOTAL|AVERAGE|MEDIAN|COUNTA?|MIN|MAX)\((?:\d+,)?([^()]*)\)")
 _RANGE = re.compile(rb"\$?([A-Z]+)\$?(\d+):\$?\1\$?(\d+)")
@@ -54,6 +60,8 @@ class SheetTable:
     rows, columns : int arrays, (n,) and (p,)
         Where the table's rows and columns are in the sheet.
     values : object array, (n, p)
+    decimal_mark : str
+        The mark with which the numbers are spelled.
     is_formula, is_merged : bool arrays, (n, p)
         No fill can be written to either kind of cell.
     """
@@ -83,8 +91,8 @@ class SheetTable:
         cells = [Area(row, column, row, column) for row, column, _ in formulas]
         self.is_formula = self._mark([*cells, *grid.computed()])
         self.is_merged = self._mark(grid.merged)
-        decimal = options.decimal_mark or "."
-        self._texts = [_spell_column(column, decimal) for column in self.values.T]
+        self.decimal_mark = options.decimal_mark or self._typed_decimal_mark()
+        self._texts = [_spell_column(column, self.decimal_mark) for column in self.values.T]
 
     def _keep_rows(self, kept: np.ndarray | slice) -> None:
         self.rows, self.values = self.rows[kept], self.values[kept]
@@ -206,6 +214,13 @@ class SheetTable:
         if not (isinstance(label, str) and _TOTAL.fullmatch(label.strip())):
             return False
         return not (self.values[:index, position] == label).any()
+
+    def _typed_decimal_mark(self) -> str:
+        """A number has no mark of its own in a sheet. One that was pasted in as text has."""
+        sample = self.values[:: len(self.rows) // _ROWS_SAMPLED + 1]
+        texts = [cell.strip() for cell in sample.ravel() if isinstance(cell, str)]
+        n_commas, n_points = (sum(map(bool, map(_FRACTIONS[mark].search, texts))) for mark in ",.")
+        return "," if n_commas > n_points else "."
 
     def blocks(self, n_characters: int) -> Iterator[TextBlock]:
         step = max(n_characters // (_CHARACTERS_PER_CELL * len(self.names)), 1)

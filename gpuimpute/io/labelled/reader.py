@@ -136,6 +136,7 @@ class LabelledReader(Reader):
         self.value_labels = self.meta.variable_value_labels
         self.codes: dict[str, dict[str, Any]] = {}
         self._markers: dict[str, Counter[str]] = {}
+        self._locked: dict[int, np.ndarray] = {}
         fitted = expected or {}
         self.table = pa.table({name: self._column(name, fitted.get(name)) for name in self.raw})
         self.schema, self.n_rows = self.table.schema, len(self.table)
@@ -167,6 +168,11 @@ class LabelledReader(Reader):
     def _column(self, name: str, fitted: Style | None) -> pa.Array:
         stored = self.raw[name]
         is_code = self.are_missing_codes(name, stored)
+        if (is_kept := is_code & self._are_kept(name, stored)).any():
+            if name in self.meta.missing_ranges:
+                is_code &= ~is_kept
+            else:  # Stata's .a has no number by which a table could hold it, so it stays a gap.
+                self._locked[self.raw.columns.get_loc(name)] = is_kept.to_numpy()
         self._markers[name] = Counter(map(spell_code, stored[is_code]))
         self.markers.update(self._markers[name])
         if self.is_text(name):
@@ -190,6 +196,18 @@ class LabelledReader(Reader):
         is_whole = (distinct == np.rint(distinct)) & (np.abs(distinct) <= LARGEST_EXACT_INTEGER)
         return column.cast(pa.int64()) if len(distinct) and is_whole.all() else column
 
+    def _are_kept(self, name: str, stored: pd.Series) -> pd.Series:
+        """Which stored values a `keep` rule names, by code or by label."""
+        if not (kept := set(map(comparable, self.options.kept(name)))):
+            return pd.Series(False, stored.index)
+        labels = self.value_labels.get(name, {})
+        names = {
+            code: (code, f".{code}", labels.get(code, code)) for code in stored.dropna().unique()
+        }
+        return stored.isin(
+            [code for code, own in names.items() if kept & set(map(comparable, own))]
+        )
+
     def _is_wanted_as_codes(self, name: str, fitted: Style | None) -> bool:
         if fitted is None:
             return bool({name, "*"} & set(self.options.as_codes))
@@ -212,7 +230,10 @@ class LabelledReader(Reader):
         return n_labelled > 0 and (n_labelled == len(codes) or len(codes) <= MOST_CODES)
 
     def markers_in(self, name: str) -> Collection[str]:
-        return self._markers[name]
+        return [
+            *self._markers[name],
+            *(f".{code}" for code in self._markers[name] if code.isalpha()),
+        ]
 
     def labels_of_codes(self) -> Mapping[str, Mapping[Any, str]]:
         named = set(self.options.as_codes)
@@ -230,7 +251,11 @@ class LabelledReader(Reader):
 
     def chunks(self, n_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]:
         step = max(n_bytes // (8 * len(self.schema)), 1)
-        return (Chunk(self.table[start : start + step]) for start in range(0, self.n_rows, step))
+        for start in range(0, self.n_rows, step):
+            rows = slice(start, start + step)
+            yield Chunk(
+                self.table[rows], locked={at: own[rows] for at, own in self._locked.items()}
+            )
 
     def to_stored(self, name: str, values: pa.ChunkedArray) -> pd.Series:
         """A column's values as this file stores them: labels as codes, and times as counts."""
