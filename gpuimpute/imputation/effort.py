@@ -21,6 +21,7 @@ class Effort:
     learning_rate: float  # of boosting. A lower rate is more accurate, and needs more trees.
     tree_share: float  # The column-wise methods grow this multiple of `n_estimators`.
     proximity_share: float  # The method "proximity" grows this multiple of it.
+    proximity_rows: int | None  # A tree of the default method's proximity forest splits this many.
     with_forests: bool  # They try forests and proximities beside boosting.
     repeats_passes: bool  # The column forests may make more than one pass.
     # A source is fitted only where it lowers the squared error by this share times its cost.
@@ -35,6 +36,7 @@ EFFORTS = {
         learning_rate=0.3,
         tree_share=0.25,
         proximity_share=0.3,
+        proximity_rows=2**14,
         with_forests=False,
         repeats_passes=False,
         least_gain=0.01,
@@ -46,6 +48,7 @@ EFFORTS = {
         learning_rate=0.22,
         tree_share=0.5,
         proximity_share=1.0,
+        proximity_rows=2**15,
         with_forests=True,
         repeats_passes=False,
         least_gain=0.003,
@@ -57,6 +60,7 @@ EFFORTS = {
         learning_rate=0.05,
         tree_share=2.0,
         proximity_share=3.0,
+        proximity_rows=None,
         with_forests=True,
         repeats_passes=True,
         least_gain=0.0,

@@ -121,8 +121,10 @@ class AutoEngine(ColumnwiseEngine):
         cuml = uses_cuml(self.forest, training.backend, lacking=None, preferred=False)
         self.forest_ = "cuml" if cuml else "native"
         rule = Rule(n_neighbors=20, by_size=True)
-        settings = ProximitySettings(rule, splitter="best" if cuml else "random", cuml=cuml)
         effort = effort_named(self.effort)
+        settings = ProximitySettings(
+            rule, "best" if cuml else "random", cuml=cuml, rows_a_tree=effort.proximity_rows
+        )
         if not (effort.with_forests or cuml):
             return []
         # A proximity needs more trees than a prediction does, and one forest serves all columns.

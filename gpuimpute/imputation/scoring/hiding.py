@@ -93,7 +93,9 @@ def choose_hidden(
         """The largest Gumbel keys are a weighted sample without replacement."""
         keys = rng.gumbel(size=n_rows) + log_odds.get(column, 0.0) - penalties[column]
         rows = np.flatnonzero(free)
-        return rows[np.argsort(-keys[rows], kind="stable")[:count]]
+        if count < len(rows):  # Random keys are never equal, so no tie needs a rule.
+            rows = rows[np.argpartition(-keys[rows], count)[:count]]
+        return rows[np.argsort(-keys[rows])]
 
     n_observed = n_rows - gaps.sum(axis=0)
     most = np.minimum(_MOST_HIDDEN * n_observed, _CELLS_A_COLUMN).astype(int).tolist()

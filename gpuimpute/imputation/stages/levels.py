@@ -67,6 +67,7 @@ class LevelMeans(Stage):
     def check(self, layout: Layout, sources: set[Source]) -> None:
         p = len(layout.n_levels)
         checks.check_positions(self.categories, p, "large categories")
+        checks.require(self.categories, "large categories")
         for column, effects in zip(self.categories, self.effects, strict=True):
             checks.require(layout.n_levels[column], "large categories")
             checks.check_array(effects, np.float32, (layout.n_levels[column] + 1, 2 * p), "effects")
@@ -76,7 +77,7 @@ class LevelMeans(Stage):
         checks.check_partners(self.partners, p)
 
     def effects_in(self, state: FillState) -> Array:
-        total = state.backend.xp.zeros((len(state.values), 2 * len(self.centres)))
+        total = state.backend.xp.zeros((len(state.values), self.effects[0].shape[1]))
         for column, effects in zip(self.categories, self.effects, strict=True):
             total += effects[level_codes(state, column)]
         return total
@@ -95,11 +96,12 @@ class LevelMeans(Stage):
 
 
 def _fit_category(
-    state: FillState, column: int, targets: Array, checked: Array
+    state: FillState, column: int, targets: Array, of_columns: np.ndarray, checked: Array
 ) -> tuple[Array, Array]:
-    """Return a category's table of effects on (n, 2p) `targets`, and each row's without its fold.
+    """Return a category's table of effects on the `targets`, and each row's without its fold.
 
-    An effect is a level's shrunken mean, with the shrinkage that suits the `checked` rows.
+    `of_columns` says which column each target belongs to. An effect is a level's shrunken mean,
+    with the shrinkage that suits the `checked` rows.
     """
     backend, xp, n_levels = state.backend, state.backend.xp, int(state.layout.n_levels[column])
     codes = level_codes(state, column)
@@ -107,7 +109,7 @@ def _fit_category(
     by_level, keys = xp.argsort(codes, kind="stable"), xp.empty(len(codes), np.int64)
     keys[by_level] = codes[by_level] * _FOLDS + xp.arange(len(codes)) % _FOLDS
     by_key = xp.argsort(keys, kind="stable")
-    is_informed = backend.to_device(np.tile(state.layout.informed_by(column), 2))
+    is_informed = backend.to_device(state.layout.informed_by(column)[of_columns])
     targets = xp.where(is_informed & (codes >= 0)[:, None], targets, np.nan)
     totals, ordered = Totals(backend, targets[by_key]), keys[by_key]
 
@@ -134,17 +136,26 @@ class LevelsLearner(Learner):
             seed = spawn_seeds(training.seed, 1, LEVELS_STREAM)[0]
             sets = corrections.training_sets(training, ~state.gaps, seed)
 
-            # Each category explains what the earlier ones have left.
-            numbers, tables, held_out = state.numbers, [], {}
+            # Of the 2p effects, only those on a column that may have gaps are worth computing.
+            numbers, p = state.numbers, state.layout.n_columns
+            needed = np.flatnonzero(np.tile(state.has_gaps | training.models_complete_columns, 2))
+            places = backend.to_device(needed)
             targets = xp.concatenate([numbers - state.centres, numbers - state.start], axis=1)
+            targets = xp.ascontiguousarray(targets[:, places])
+
+            # Each category explains what the earlier ones have left.
+            tables, held_out = [], {}
             for column in categories:
-                table, held_out[column] = _fit_category(state, column, targets, sets[0].sample)
-                tables.append(table)
+                table, held_out[column] = _fit_category(
+                    state, column, targets, needed % p, sets[0].sample
+                )
+                tables.append(xp.zeros((len(table), 2 * p), np.float32))
+                tables[-1][:, places] = table
                 targets = targets - held_out[column]
             partners, not_yet = backend.to_device(training.links.partners), xp.zeros(0)
             stage = LevelMeans(tuple(categories), tuple(tables), state.centres, not_yet, partners)
 
-            effects = [_honest_effects(stage, one, held_out) for one in sets]
+            effects = [_honest_effects(stage, one, held_out, places) for one in sets]
             pairs = list(zip(sets, effects, strict=True))
             parts = [_examples(stage, one, own, numbers) for one, own in pairs]
             stage = replace(stage, weights=backend.to_device(corrections.fit_weights(parts, 2)[0]))
@@ -153,15 +164,23 @@ class LevelsLearner(Learner):
         return [stage]
 
 
-def _honest_effects(stage: LevelMeans, rows: TrainingSet, held_out: dict[int, Array]) -> Array:
-    """Return the (m, 2p) effects of `rows`. Those of an example come from the other folds."""
+def _honest_effects(
+    stage: LevelMeans, rows: TrainingSet, held_out: dict[int, Array], places: Array
+) -> Array:
+    """Return the (m, 2p) effects of `rows`. Those of an example come from the other folds.
+
+    `held_out` has each category's effects at the `places`. All other effects are zero.
+    """
     state, xp = rows.state, rows.state.backend.xp
     without_fold = sum(
         xp.where(state.gaps[:, column, None], 0.0, effects[rows.origins])
         for column, effects in held_out.items()
     )
-    is_example = xp.concatenate([rows.is_example, rows.is_example], axis=1)
-    return xp.where(is_example, without_fold, stage.effects_in(state))
+    is_example = xp.concatenate([rows.is_example, rows.is_example], axis=1)[:, places]
+    some_effects = replace(stage, effects=tuple(table[:, places] for table in stage.effects))
+    effects = xp.zeros((len(state.values), 2 * state.layout.n_columns))
+    effects[:, places] = xp.where(is_example, without_fold, some_effects.effects_in(state))
+    return effects
 
 
 def _examples(stage: LevelMeans, rows: TrainingSet, effects: Array, numbers: Array) -> Examples:

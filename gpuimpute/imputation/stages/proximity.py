@@ -1,13 +1,18 @@
-"""Passes of proximity imputation: grow a forest on the current fill, and refill from its leaves."""
+"""Passes of proximity imputation: grow a forest on the current fill, and refill from its leaves.
+
+Two rows are close when they share a leaf in many trees (Breiman and Cutler). A gap is filled from
+the closest rows that have a value there, which are its donors (Ishioka 2014).
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from gpuimpute.backend.types import Array, Forest, LeafIndex, Splitter
+from gpuimpute.backend.types import Array, Batch, Forest, LeafIndex, Splitter
 from gpuimpute.imputation.scoring.trial import N_FOLDS, Trial
 from gpuimpute.imputation.stages.base import Learner, Stage, few_trees
 from gpuimpute.imputation.stages.forest_growing import CATEGORY_PASSES, ColumnGrower
@@ -23,7 +28,7 @@ from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
 DONORS = Source("proximity", usual_weight=0.2, cost=2.0, serves_all_columns=True)
-_LABEL_TREES = 200
+_LABEL_TREES = 200  # One forest is cheap, so a label gets enough trees for a steady vote.
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class ProximitySettings:
     synthetic: str = "marginal"
     out_of_bag: bool = False
     cuml: bool = False
+    # Random splits are chosen on about this many rows. All rows are still donors.
+    rows_a_tree: int | None = None
 
 
 @stored("proximity pass")
@@ -89,9 +96,10 @@ class ProximityFill(Stage):
             checks.check_leaf_index(one.index, one.forest, len(self.donors))
 
     def refill(self, state: FillState, leaves: Array, index: LeafIndex) -> None:
+        """Fill the gaps of rows that fell into the (trees, n) `leaves`."""
         n_levels = state.layout.n_levels
         columns = np.arange(len(n_levels)) != self.skipped
-        columns[state.layout.restricted] = False  # every predictor has a say in a proximity
+        columns[state.layout.restricted] = False  # A proximity would draw on a barred predictor.
         wanted = state.gaps & state.backend.to_device(columns)
         fills = fill_from_donors(
             state.backend, leaves, index, self.donors, n_levels, wanted, self.rule
@@ -100,85 +108,97 @@ class ProximityFill(Stage):
 
 
 class ProximityGrower:
-    """Grows passes on one table. With a `label` column the forests predict it; without one they
-    tell the real rows from synthetic ones."""
+    """Grows passes on one table.
+
+    With a `label` column, the forests predict it. Without one, they tell the real rows from
+    synthetic ones.
+    """
 
     def __init__(self, training: Training, settings: ProximitySettings, label: int | None) -> None:
-        state = training.state
+        state, layout = training.state, training.layout
         self.state, self.settings, self.label, self.seed = state, settings, label, training.seed
-        layout = state.layout
-        self.columns = np.flatnonzero(layout.predictors & (np.arange(len(layout.lows)) != label))
-        binning = fit_binning(state.backend, state.values, layout.n_levels, EVEN_BINS)
-        self.empty = ProximityFill(state.values, binning, settings.rule, (), label)
+        self.columns = np.flatnonzero(layout.predictors & (np.arange(layout.n_columns) != label))
+        self.binning = fit_binning(state.backend, state.values, layout.n_levels, EVEN_BINS)
 
     def stage(self, passes: list[ProximityPass]) -> ProximityFill:
-        empty = self.empty
-        return ProximityFill(empty.donors, empty.binning, empty.rule, tuple(passes), empty.skipped)
+        donors, rule = self.state.values, self.settings.rule
+        return ProximityFill(donors, self.binning, rule, tuple(passes), skipped=self.label)
 
     def grow_pass(self, n_trees: int, number: int) -> ProximityPass:
+        """Grow a forest on the current fill, and refill the table from its leaves."""
         state, backend, settings = self.state, self.state.backend, self.settings
-        xp, n_rows = backend.xp, len(state.values)
         forest_seed, synthetic_seed = spawn_seeds(self.seed, 2, PROXIMITY, number).tolist()
-        bins = grown_on = self.empty.binning(backend, state.filled)
+        bins = self.binning(backend, state.filled)
         if self.label is None:
-            grown_on = xp.concatenate([bins, self._synthetic(bins, synthetic_seed)])
-            n_classes, target = 2, xp.arange(2 * n_rows) // n_rows
+            grown_on = backend.xp.concatenate([bins, self._synthetic(bins, synthetic_seed)])
+            n_classes, target = 2, backend.xp.arange(len(grown_on)) // len(bins)
         else:
-            n_classes = int(state.layout.n_levels[self.label])
-            target = (class_codes if n_classes else fixed_point)(
-                backend, state.filled[:, self.label]
-            )
+            grown_on, n_classes = bins, int(state.layout.n_levels[self.label])
+            encode = class_codes if n_classes else fixed_point
+            target = encode(backend, state.filled[:, self.label])
 
-        n_columns = len(self.columns)
-        max_features = max(1, math.isqrt(n_columns) if n_classes else n_columns // 3)
-        min_leaf = settings.min_leaf or (
-            3 if settings.splitter == "random" else 1 if n_classes else 5
-        )
-        if settings.splitter == "random" and self.label is None:
-            # Choosing among more columns finds the synthetic rows sooner, which leaves the real
-            # ones in a few large leaves.
-            max_features = 1
-        batch = make_batch(
-            backend,
-            n_levels=state.layout.n_levels,
-            targets=target,
-            n_classes=n_classes,
-            columns=self.columns if n_columns else np.array([-1]),
-            seeds=[forest_seed],
-            n_trees=n_trees,
-            max_features=max_features,
-            bag=1.0 if settings.splitter == "random" and not settings.out_of_bag else "bootstrap",
-            min_leaf=min_leaf,
-            splitter=settings.splitter,
-            content="nothing",
-        )
+        batch = self._batch(target, n_classes, n_trees, forest_seed)
         with backend.stage("grow"):
-            if settings.cuml and n_columns:
-                # cuML takes no list of columns, but it cannot split on a constant one.
-                allowed = np.isin(np.arange(bins.shape[1]), self.columns).astype(np.uint8)
-                forest = grow_cuml(
-                    backend,
-                    grown_on * backend.to_device(allowed),
-                    target,
-                    n_classes,
-                    n_trees=n_trees,
-                    max_features=math.ceil(max_features * len(allowed) / n_columns),
-                    min_leaf=min_leaf,
-                    seed=forest_seed,
-                )
+            if settings.cuml and len(self.columns):
+                forest = self._grow_with_cuml(grown_on, target, batch)
             else:
                 forest = backend.grow(grown_on, batch)
         with backend.stage("apply"):
             leaves = backend.apply(forest, bins, batch if settings.out_of_bag else None)
         index = index_donors(backend, forest, leaves, settings.rule)
-        self.empty.refill(state, leaves, index)
+        self.stage([]).refill(state, leaves, index)
         return ProximityPass(forest, index)
+
+    def _batch(self, target: Array, n_classes: int, n_trees: int, seed: int) -> Batch:
+        settings, n_columns = self.settings, len(self.columns)
+        # These are the defaults of R's randomForest.
+        max_features, min_leaf = (math.isqrt(n_columns), 1) if n_classes else (n_columns // 3, 5)
+        bag: Literal["bootstrap"] | float = "bootstrap"
+        if settings.splitter == "random":
+            min_leaf = 3
+            if self.label is None:
+                # Choosing among more columns would find the synthetic rows sooner, and leave the
+                # real ones in a few large leaves.
+                max_features = 1
+            if not settings.out_of_bag:
+                n_rows = len(self.state.values)
+                bag = min(1.0, (settings.rows_a_tree or n_rows) / n_rows)
+        return make_batch(
+            self.state.backend,
+            n_levels=self.state.layout.n_levels,
+            targets=target,
+            n_classes=n_classes,
+            columns=self.columns if n_columns else np.array([-1]),
+            seeds=[seed],
+            n_trees=n_trees,
+            max_features=max_features,
+            bag=bag,
+            min_leaf=settings.min_leaf or min_leaf,
+            splitter=settings.splitter,
+            content="nothing",
+        )
+
+    def _grow_with_cuml(self, bins: Array, target: Array, batch: Batch) -> Forest:
+        """cuML takes no list of columns, so the others are made constant, and more are tried."""
+        backend, n_columns = self.state.backend, bins.shape[1]
+        is_allowed = np.isin(np.arange(n_columns), self.columns).astype(np.uint8)
+        return grow_cuml(
+            backend,
+            bins * backend.to_device(is_allowed),
+            target,
+            int(batch.n_classes[0]),
+            n_trees=batch.n_trees,
+            max_features=math.ceil(batch.max_features[0] * n_columns / len(self.columns)),
+            min_leaf=int(batch.min_leaf[0]),
+            seed=int(batch.seeds[0]),
+        )
 
     def _synthetic(self, bins: Array, seed: int) -> Array:
         """Rows with the real columns' ranges, or their distributions, but no dependence."""
         backend, xp, layout = self.state.backend, self.state.backend.xp, self.state.layout
         n_rows, n_columns = bins.shape
         with backend.stage("synthetic rows"):
+            # Each cell's number is hashed to 32 random bits, which are the same on every device.
             draws = xp.arange(n_rows * n_columns, dtype=np.uint64).reshape(n_rows, n_columns)
             draws += np.uint64(seed << 32)
             for multiplier in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
@@ -191,7 +211,7 @@ class ProximityGrower:
             margin = np.where(layout.n_levels > 0, 0.5, 0.0)
             sides = backend.to_device((layout.highs - layout.lows + 2 * margin) / 2**32)
             points = draws * sides + backend.to_device(layout.lows - margin)
-        return self.empty.binning(backend, points)
+        return self.binning(backend, points)
 
 
 @dataclass(frozen=True)
@@ -232,10 +252,11 @@ class PassesLearner(Learner):
                 _predict_labels(training, few_trees(self.label_trees), number)
             grower.grow_pass(few_trees(self.n_trees), number)
             by_pass.append(trial.at_hidden(state.filled))
-        # The best pass without each fold of hidden cells in turn, then with all of them.
+        # Find the best pass without each fold of hidden cells in turn, and last with all of them.
         losses = map(trial.relative_losses, by_pass)
-        by_fold = np.array([np.bincount(trial.folds, loss, N_FOLDS + 1) for loss in losses])
-        best = (by_fold.sum(axis=1, keepdims=True) - by_fold).argmin(axis=0)
+        within_fold = np.array([np.bincount(trial.folds, loss, N_FOLDS + 1) for loss in losses])
+        without_fold = within_fold.sum(axis=1, keepdims=True) - within_fold
+        best = without_fold.argmin(axis=0)
         if not self.early_stopping:
             best[:] = self.n_passes - 1
         trial.set_fills(np.array(by_pass)[best[trial.folds], np.arange(len(trial.folds))])
