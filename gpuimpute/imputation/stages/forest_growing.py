@@ -232,6 +232,11 @@ def _row_sums(terms: np.ndarray) -> np.ndarray:
     return np.cumsum(terms, axis=1)[:, -1]
 
 
+class ForestChoices(NamedTuple):
+    tried: np.ndarray  # (p,) bool: the columns that had a forest in the trial
+    n_passes: int
+
+
 @dataclass(frozen=True)
 class ColumnForestLearner(Learner):
     """Makes passes for as long as their out-of-bag losses fall in the trial."""
@@ -242,15 +247,14 @@ class ColumnForestLearner(Learner):
     max_iter: int
     only_many_levels: bool = False  # Grow forests only for the categories that cannot be boosted.
 
-    def tune(self, trial: Trial) -> int:
-        """Return the number of passes to make."""
+    def tune(self, trial: Trial) -> ForestChoices:
         state, training, findings = trial.state, trial.training, trial.findings
         wanted = training.to_model
         if self.only_many_levels:
             wanted = wanted & (state.layout.n_levels > 0) & ~state.layout.few_levels
         trial.candidates[COLUMNWISE] = wanted
         if not wanted.any():
-            return 0
+            return ForestChoices(wanted, 0)
         grower, n_trees = (
             ColumnGrower(training, training.related_columns),
             max(self.n_trees // 2, 1),
@@ -270,11 +274,13 @@ class ColumnForestLearner(Learner):
         filled = state.filled
         grower.grow_pass(wanted & training.complete, n_trees, 0)
         state.filled = filled
-        return findings.n_iter
+        return ForestChoices(wanted, findings.n_iter)
 
-    def fit(self, training: Training, choices: int) -> list[Stage]:
-        wanted, n_passes = training.columns_for(COLUMNWISE), choices
-        if not (n_passes and wanted.any()):
+    def fit(self, training: Training, choices: ForestChoices) -> list[Stage]:
+        # Later stages build on a category's fill, which would otherwise stay at the mode.
+        is_needed = training.columns_for(COLUMNWISE) | (training.layout.n_levels > 0)
+        wanted, n_passes = choices.tried & is_needed, choices.n_passes
+        if not wanted.any():
             return []
         grower, stages = ColumnGrower(training, training.related_columns), []
         for number in range(n_passes):

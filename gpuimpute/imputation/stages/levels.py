@@ -18,7 +18,7 @@ from gpuimpute.imputation.stages.corrections import Examples, TrainingSet
 from gpuimpute.imputation.stages.linear import LINEAR
 from gpuimpute.imputation.state import FillState, Layout, Source
 from gpuimpute.imputation.training import Training
-from gpuimpute.models.keyed import Totals, choose_prior_rows, shrunken_means, spans
+from gpuimpute.models.keyed import Totals, choose_prior_rows, shrunken_means
 from gpuimpute.seeds import LEVELS as LEVELS_STREAM
 from gpuimpute.seeds import spawn_seeds
 from gpuimpute.storage import checks
@@ -113,13 +113,17 @@ def _fit_category(
     targets = xp.where(is_informed & (codes >= 0)[:, None], targets, np.nan)
     totals, ordered = Totals(backend, targets[by_key]), keys[by_key]
 
-    def all_folds(levels: Array) -> tuple[Array, Array]:
-        return spans(xp, ordered, levels * _FOLDS, levels * _FOLDS + _FOLDS - 1)
+    # The span of a level or a key is looked up once, and not for each of its rows.
+    bounds = xp.searchsorted(ordered, xp.arange(-_FOLDS, (n_levels + 1) * _FOLDS + 1))
 
-    sums, counts = totals.over(all_folds(codes), less=spans(xp, ordered, keys))
+    def rows_with(first_keys: Array, n_keys: int) -> tuple[Array, Array]:
+        return bounds[first_keys + _FOLDS], bounds[first_keys + _FOLDS + n_keys]
+
+    sums, counts = totals.over(rows_with(codes * _FOLDS, _FOLDS), less=rows_with(keys, 1))
     sample = (backend.to_host(matrix[checked]) for matrix in (targets, sums, counts))
     prior_rows = backend.to_device(choose_prior_rows(*sample))
-    table = shrunken_means(*totals.over(all_folds(xp.arange(n_levels + 1))), prior_rows)
+    by_level_totals = totals.over(rows_with(xp.arange(n_levels + 1) * _FOLDS, _FOLDS))
+    table = shrunken_means(*by_level_totals, prior_rows)
     return table.astype(np.float32), shrunken_means(sums, counts, prior_rows)
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuimpute.backend.types import Array
+from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.stages.levels import large_categories, level_codes
 from gpuimpute.imputation.state import ROUGH, FillState, Layout, Source
@@ -64,6 +65,10 @@ class Lookup(Stage):
 
 
 class LookupLearner(Learner):
+    def tune(self, trial: Trial) -> None:
+        trial.candidates[LOOKUP] = trial.state.layout.n_levels > 0
+        self.fit(trial.training, None)
+
     def fit(self, training: Training, choices: None) -> list[Stage]:
         categories = large_categories(training.layout)
         if not categories or np.count_nonzero(training.layout.n_levels) < 2:
