@@ -8,9 +8,11 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from gpuimpute.errors import GpuImputeWarning
+from gpuimpute.progress import Pace
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -30,12 +32,12 @@ def make_console(stderr: bool = False) -> Console:
 
 
 class _Forward(logging.Handler):
-    def __init__(self, show: Callable[[str], None]) -> None:
+    def __init__(self, show: Callable[[logging.LogRecord], None]) -> None:
         super().__init__(logging.INFO)
         self.show = show
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.show(printable(record.getMessage()))
+        self.show(record)
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def progress(quiet: bool = False, without: str | None = None) -> Iterator[list[s
     Each distinct warning is printed once. Yields the list that collects them.
     """
     seen: list[str] = []
-    started = time.monotonic()
+    started, pace = time.monotonic(), Pace()
 
     def warn(message: Warning | str, *_: object, **__: object) -> None:
         text = "\n  ".join(map(printable, str(message).splitlines()))
@@ -54,8 +56,10 @@ def progress(quiet: bool = False, without: str | None = None) -> Iterator[list[s
             seen.append(text)
             print("warning:", text, file=sys.stderr, flush=True)
 
-    def log_line(text: str) -> None:
-        print(f"[{time.monotonic() - started:6.1f} s] {text}", file=sys.stderr, flush=True)
+    def log_line(record: logging.LogRecord) -> None:
+        if (line := pace.line(record)) is not None:
+            seconds = time.monotonic() - started
+            print(f"[{seconds:6.1f} s] {printable(line)}", file=sys.stderr, flush=True)
 
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
@@ -73,11 +77,25 @@ def progress(quiet: bool = False, without: str | None = None) -> Iterator[list[s
 
 
 @contextmanager
-def _live_line() -> Iterator[Callable[[str], None]]:
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+def _live_line() -> Iterator[Callable[[logging.LogRecord], None]]:
+    """One line that is redrawn several times a second, so the time left counts down."""
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.text import Text
 
-    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    pace, spinner, started, message = Pace(), Spinner("dots"), time.monotonic(), "Starting"
+
+    def show(record: logging.LogRecord) -> None:
+        nonlocal message
+        pace.follow(record)
+        message = printable(record.getMessage())
+
+    def draw() -> Spinner:
+        elapsed = timedelta(seconds=int(time.monotonic() - started))
+        parts = str(elapsed), pace.bar(time.time()), message
+        spinner.text = Text(" ".join(filter(None, parts)))
+        return spinner
+
     console = make_console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:
-        task = display.add_task("Starting", total=None)
-        yield lambda text: display.update(task, description=text)
+    with Live(get_renderable=draw, console=console, transient=True, redirect_stdout=False):
+        yield show

@@ -56,7 +56,7 @@ class ColumnwiseImputer(Imputer, ColumnwiseEngine):
     ----------
     n_estimators : int
         The size of the forests. A column gets half as many trees with the effort "balanced", and
-        twice as many with "best". It gets none where they do not lower its error.
+        3 times as many with "best". It gets none where they do not lower its error.
     max_iter : int
         The most passes of the forests. Only the effort "best" makes more than one, and they stop
         when the out-of-bag error stops falling.

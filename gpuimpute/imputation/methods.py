@@ -19,7 +19,7 @@ from gpuimpute.imputation.scoring.trial import NO_CELLS, HeldOut, Trial, start_t
 from gpuimpute.imputation.scoring.yardstick import Yardstick, measure_yardstick
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.training import Training
-from gpuimpute.progress import logger
+from gpuimpute.progress import logger, share_done
 
 # Users are told when the stated error does not hold for this share of a column's gaps.
 NOTABLY_UNLIKE = 0.2
@@ -52,6 +52,22 @@ def without_trial(stages: list[Stage], training: Training, name: str, n_iter: in
     return FittedMethod(stages, [name] * p, n_iter, *np.full((3, p), np.nan))
 
 
+class _FitProgress:
+    """Reports the share of a fit that is done. A learner's work grows with its rows."""
+
+    def __init__(self, learners: list[Learner], trial: Trial, training: Training) -> None:
+        n_rows = len(trial.state.values) + len(training.state.values)
+        self.done, self.total = 0, n_rows * sum(learner.usual_work for learner in learners)
+        self._report("Trying the method on hidden cells")
+
+    def advance(self, learner: Learner, training: Training, doing: str) -> None:
+        self.done += learner.usual_work * len(training.state.values)
+        self._report(doing)
+
+    def _report(self, doing: str) -> None:
+        logger.info(doing, extra=share_done("fit", self.done, self.total, is_routine=True))
+
+
 def fit_method(learners: list[Learner], training: Training) -> FittedMethod:
     """Fill `training.state`, and return the stages that did it."""
     stages = [stage for learner in learners for stage in learner.prepare(training)]
@@ -60,11 +76,15 @@ def fit_method(learners: list[Learner], training: Training) -> FittedMethod:
     training = replace(training, with_copies=any(learner.uses_copies for learner in learners))
     with training.backend.stage("hide"):
         trial = start_trial(training)
-    choices = [learner.tune(trial) for learner in learners]
+    progress, choices = _FitProgress(learners, trial, training), []
+    for learner in learners:
+        choices.append(learner.tune(trial))
+        progress.advance(learner, trial.training, "Trying the method on hidden cells")
 
     training = replace(training, blended=trial.findings.blended, tried=trial.training)
     for learner, chosen in zip(learners, choices, strict=True):
         stages += learner.fit(training, chosen)
+        progress.advance(learner, training, "Fitting")
 
     stages.sort(key=lambda stage: stage.takes_all_rows)  # A table's chunks are all filled first.
 

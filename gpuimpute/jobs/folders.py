@@ -23,6 +23,7 @@ from gpuimpute.io import access
 from gpuimpute.io.parquet import FolderReader, ParquetReader, list_folder
 from gpuimpute.jobs.counts import FillCounts
 from gpuimpute.jobs.streaming import ChunkFiller, Destination, fill_file
+from gpuimpute.progress import share_done
 from gpuimpute.settings import mention
 
 logger = logging.getLogger("gpuimpute")
@@ -151,7 +152,8 @@ def run_together(
     for by_job in execute(tasks):
         for total, counts in zip(totals, by_job, strict=True):
             total.add(counts)
-        logger.info("Written %d of %d files", totals[0].n_files, len(parts))
+        written = totals[0].n_files, len(parts)
+        logger.info("Written %d of %d files", *written, extra=share_done("files", *written))
     for folder in (url for job in jobs for url in job.output.urls):
         _sweep(folder)
     return totals

@@ -27,6 +27,7 @@ from gpuimpute.table.sample import choose_rows, find_rare_rows, merge_rare_rows
 
 if TYPE_CHECKING:
     from gpuimpute.imputation.base import Filled
+from gpuimpute.progress import share_done
 
 logger = logging.getLogger("gpuimpute")
 
@@ -235,7 +236,8 @@ class OpenOutput:
     def log_progress(self) -> None:
         if self.counts.n_rows < self.reader.n_rows:
             done = f"{self.counts.n_rows:,} of {self.reader.n_rows:,}"
-            logger.info("Written %s rows of %s", done, self.reader.label)
+            share = share_done("rows", self.counts.n_rows, self.reader.n_rows)
+            logger.info("Written %s rows of %s", done, self.reader.label, extra=share)
 
 
 def fill_file(

@@ -1,4 +1,7 @@
-"""How much each row resembles the rows in which something happens, such as a gap."""
+"""Estimate how much each row resembles the rows in which something happens, such as a gap.
+
+This is a propensity score. A small forest predicts the event from the row's other columns.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,12 @@ import numpy as np
 
 from gpuimpute.backend import Backend
 from gpuimpute.models.binning import fit_binning
+from gpuimpute.models.correlation import most_correlated
 from gpuimpute.models.forest import fixed_point, make_batch
 
+# Every fit pays for these forests, and a rough chance is enough. So they are small.
 _TREES, _DEPTH, _LEAF_ROWS = 8, 12, 5
-_ROWS_A_TREE = 2000
+_BAG, _ROWS_A_TREE = 0.4, 2000  # A small bag leaves each row several trees that did not see it.
 _PREDICTORS = 32
 
 
@@ -26,34 +31,48 @@ def chances(
     `usable` is (F, p) bool: the columns that may tell. A chance departs from the event's overall
     rate only as far as the rows show such departures to be true, so noise gives the rate itself.
     """
-    n_events, n_rows = events.shape
-    candidates = np.flatnonzero(usable.any(axis=0))
     rates = events.mean(axis=1, keepdims=True)
-    if not len(candidates):
+    if not usable.any():
         return np.broadcast_to(rates, events.shape)
-    if len(candidates) > _PREDICTORS:
-        points = sample[:, candidates] - np.nan_to_num(sample[:, candidates]).mean(axis=0)
-        points = np.nan_to_num(points)
-        points /= np.maximum(np.sqrt((points**2).sum(axis=0)), 1e-300)
-        strength = np.abs((events - rates) @ points).round(9) * usable[:, candidates]
-        order = np.argsort(-strength, axis=1, kind="stable")[:, :_PREDICTORS]
+    if usable.any(axis=0).sum() > _PREDICTORS:
+        predictors = most_correlated(events.T, sample, _PREDICTORS, usable)
     else:
-        order = np.tile(np.arange(len(candidates)), (n_events, 1))
-    order = np.where(np.take_along_axis(usable[:, candidates], order, axis=1), order, -1)
-    used = np.unique(order[order >= 0])
-    columns = -np.sort(-np.where(order >= 0, np.searchsorted(used, order), -1), axis=1)
-    values, n_levels = backend.to_device(sample[:, candidates[used]]), n_levels[candidates[used]]
-    bins = fit_binning(backend, values, n_levels)(backend, values)
+        predictors = np.where(usable, np.arange(usable.shape[1]), -1)[:, usable.any(axis=0)]
+    predicted = _predict_out_of_bag(backend, sample, n_levels, events, predictors, rng)
+
+    # Regress the events on the predictions. A slope within three standard errors of 0 becomes 0.
+    departures = np.nan_to_num(predicted - rates)
+    products = departures * (events - rates)
+    slopes = products.sum(axis=1) / np.maximum((departures**2).sum(axis=1), 1e-300)
+    slopes *= products.sum(axis=1) > 3 * np.sqrt((products**2).sum(axis=1))
+    return np.asarray(rates + np.clip(slopes, 0, 1)[:, None] * departures)
+
+
+def _predict_out_of_bag(
+    backend: Backend,
+    sample: np.ndarray,
+    n_levels: np.ndarray,
+    events: np.ndarray,
+    predictors: np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Grow a forest for each event on its row of `predictors`, which is padded with -1."""
+    n_events, n_rows = events.shape
+    # Only the columns in use are binned, so the predictors are renumbered among those.
+    used = np.unique(predictors[predictors >= 0])
+    renumbered = np.where(predictors >= 0, np.searchsorted(used, predictors), -1)
+    values = backend.to_device(sample[:, used])
+    bins = fit_binning(backend, values, n_levels[used])(backend, values)
     batch = make_batch(
         backend,
-        n_levels=n_levels,
+        n_levels=n_levels[used],
         targets=fixed_point(backend, backend.to_device(events.astype(np.float64))),
         n_classes=0,
-        columns=columns,
+        columns=-np.sort(-renumbered, axis=1),
         seeds=rng.integers(2**32, size=(n_events,)),
         n_trees=_TREES,
         max_features=_PREDICTORS,
-        bag=min(0.4, _ROWS_A_TREE / n_rows),
+        bag=min(_BAG, _ROWS_A_TREE / n_rows),
         min_leaf=_LEAF_ROWS,
         max_depth=_DEPTH,
         splitter="random",
@@ -63,10 +82,5 @@ def chances(
     with backend.stage("predict"):
         rows = backend.to_device(np.tile(np.arange(n_rows, dtype=np.int32), n_events))
         offsets = np.arange(n_events + 1, dtype=np.int64) * n_rows
-        found = backend.to_host(backend.predict(forest, bins, rows, offsets, 1, batch))
-    leads = np.nan_to_num(found.reshape(events.shape) - rates)
-    # The least-squares slope of the events on the leads, or 0 within three standard errors of it.
-    gains = leads * (events - rates)
-    slopes = gains.sum(axis=1) / np.maximum((leads**2).sum(axis=1), 1e-300)
-    slopes *= gains.sum(axis=1) > 3 * np.sqrt((gains**2).sum(axis=1))
-    return rates + np.clip(slopes, 0, 1)[:, None] * leads  # type: ignore[no-any-return]
+        predicted = backend.predict(forest, bins, rows, offsets, 1, batch)
+    return backend.to_host(predicted).reshape(events.shape)

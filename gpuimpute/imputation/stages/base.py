@@ -51,6 +51,7 @@ class Learner(ABC):
     """Makes the stages of one step of a method. It keeps nothing from one call to the next."""
 
     uses_copies: ClassVar[bool] = False  # it learns from `Training.copies` too
+    usual_work: ClassVar[int] = 1  # its time for a row beside other learners', for a progress bar
 
     def prepare(self, training: Training) -> list[Stage]:
         """Make and run the stages that change what the trial samples. Few learners have any."""

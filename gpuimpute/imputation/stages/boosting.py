@@ -26,7 +26,7 @@ from gpuimpute.seeds import BOOSTING, derive_seeds, spawn_seeds
 # A round's learning rates add up to this. Shorter rounds would stop more exactly, but each costs a
 # prediction and a look at the hidden cells.
 _RATE_OF_A_ROUND = 0.9
-_MOST_ROUNDS = 16  # This bounds the time and the model's size. Few outputs reach it.
+_MOST_ROUNDS = 24  # This bounds the time and the model's size. Few outputs reach it.
 # An output stops after this many rounds that have not lowered its error by the least gain.
 _PATIENCE, _LEAST_GAIN = 2, 0.003
 # The real table has more examples than the trial, and the trial stops early by chance as well.
@@ -47,6 +47,7 @@ class BoostingChoices(NamedTuple):
 @dataclass(frozen=True)
 class BoostingLearner(Learner):
     uses_copies = True
+    usual_work = 20
 
     rate: float  # the learning rate
 

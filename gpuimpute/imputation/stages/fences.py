@@ -6,9 +6,11 @@ A 9999 among heights stays in the table. To the other stages it is a gap.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from gpuimpute.backend.types import Array
 from gpuimpute.imputation.scoring.resemblance import chances
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.state import FillState, Layout, Source
@@ -17,10 +19,13 @@ from gpuimpute.seeds import FENCES
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 
-_FAR = 10.0  # ranges of the other values. A heavy tail is long, but it has no such empty stretch.
-_MOST_WILD = 0.05  # of a column's values, on each side
-_FEW = 3  # so few need no spread among the rest, and cannot be told from other columns
-_EXPLAINED = 0.3  # of the variance of being far: then it is a kind of row, not a mistake
+# A value is far if an empty stretch of this many ranges parts it from the rest. A heavy tail is
+# long, but it has no such stretch.
+_FAR = 10.0
+_MOST_WILD = 0.05  # At most this share of a column's values is set aside on each side.
+_FEW = 3  # So few far values are wild even among equal ones, and no column could explain them.
+# If the other columns explain this share of which rows are far, those are a kind of row.
+_EXPLAINED = 0.3
 _SAMPLE_ROWS = 2**13
 
 
@@ -46,32 +51,44 @@ class Fences(Stage):
         checks.require((within & (self.highs <= layout.highs)).all(), "fences")
 
 
-def _tame_ends(state: FillState) -> np.ndarray:
-    """(2, 2, p): below and above, the last tame value and the first far one, or NaN if none."""
+class _Stretches(NamedTuple):
+    """The empty stretch on one side of each column. Both are host (p,), and NaN if it has none."""
+
+    last_tame: np.ndarray
+    first_far: np.ndarray
+
+    @property
+    def middles(self) -> np.ndarray:
+        return (self.last_tame + self.first_far) / 2
+
+
+def _find_stretches(state: FillState) -> tuple[_Stretches, _Stretches]:
+    """Walk outwards along each number's low tail and its high tail, to the first empty stretch."""
     backend, xp = state.backend, state.backend.xp
     ordered = xp.sort(xp.ascontiguousarray(xp.where(state.gaps, np.inf, state.values).T), axis=1)
-    counts = (~state.gaps).sum(axis=0)
-    columns, last = xp.arange(len(ordered))[:, None], xp.maximum(counts - 1, 0)[:, None]
-    tail = xp.maximum((last * _MOST_WILD).astype(np.int64), (last >= 10).astype(np.int64))
-    # Places in the tail, from its inner end outwards.
-    inward = xp.maximum(tail - xp.arange(max(int(len(state.values) * _MOST_WILD), 1) + 1), 0)
-    ends = []
-    for places, opposite in ((inward, last - tail), (last - inward, tail)):
-        values = xp.where(counts[:, None] > 0, ordered[columns, places], 0.0)
-        reach = xp.abs(values - xp.where(counts[:, None] > 0, ordered[columns, opposite], 0.0))
-        far = (xp.abs(values[:, 1:] - values[:, :-1]) > _FAR * reach[:, :-1]) & (reach[:, :-1] > 0)
-        far &= (reach[:, :1] > 0) | (inward[:, :-1] <= _FEW)
-        first = far.argmax(axis=1)[:, None] + xp.arange(2)
-        ends.append(
-            backend.to_host(
-                xp.where(xp.any(far, axis=1)[:, None], values[columns, first], np.nan)
-            ).T
-        )
-    return np.where(state.layout.n_levels == 0, ends, np.nan)
+    counts = (~state.gaps).sum(axis=0)[:, None]
+    columns, last = xp.arange(len(ordered))[:, None], xp.maximum(counts - 1, 0)
+    tail_sizes = xp.maximum((last * _MOST_WILD).astype(np.int64), (last >= 10).astype(np.int64))
+    # Each step of the walk is at this many places from the end.
+    n_steps = max(int(len(state.values) * _MOST_WILD), 1) + 1
+    from_end = xp.maximum(tail_sizes - xp.arange(n_steps), 0)
+
+    def walk(places: Array, opposite_place: Array) -> _Stretches:
+        values = xp.where(counts > 0, ordered[columns, places], 0.0)
+        # The range of the rest runs from this step to where the opposite tail begins.
+        ranges = xp.abs(values - xp.where(counts > 0, ordered[columns, opposite_place], 0.0))
+        jumps = xp.abs(values[:, 1:] - values[:, :-1])
+        is_far = (jumps > _FAR * ranges[:, :-1]) & (ranges[:, :-1] > 0)
+        is_far &= (ranges[:, :1] > 0) | (from_end[:, :-1] <= _FEW)
+        both_sides = values[columns, is_far.argmax(axis=1)[:, None] + xp.arange(2)]
+        found = backend.to_host(xp.where(xp.any(is_far, axis=1)[:, None], both_sides, np.nan))
+        return _Stretches(*np.where(state.layout.n_levels == 0, found.T, np.nan))
+
+    return walk(from_end, last - tail_sizes), walk(last - from_end, tail_sizes)
 
 
 def _explained(training: Training, floors: np.ndarray, ceilings: np.ndarray) -> np.ndarray:
-    """(p,) bool: the other columns tell which rows lie beyond the limits, as a plan its price."""
+    """(p,) bool: the other columns tell which rows are far, as a plan tells a high price."""
     rng = training.random(FENCES)
     sample, layout = training.sample(_SAMPLE_ROWS, rng), training.layout
     far = ((sample < floors) | (sample > ceilings)).T
@@ -87,16 +104,18 @@ def _explained(training: Training, floors: np.ndarray, ceilings: np.ndarray) -> 
 
 class FenceLearner(Learner):
     def prepare(self, training: Training) -> list[Stage]:
-        state = training.state
+        state, layout = training.state, training.layout
         with state.backend.stage("rough fix"):
-            ends = _tame_ends(state)
-        if not np.isnan(ends).all():
-            ends[..., _explained(training, *ends.mean(axis=1))] = np.nan
-        layout = state.layout
-        lows, highs = np.fmax(ends[0, 0], layout.lows), np.fmin(ends[1, 0], layout.highs)
+            below, above = _find_stretches(state)
+        if not np.isnan([below, above]).all():
+            is_kind_of_row = _explained(training, below.middles, above.middles)
+            for limits in (*below, *above):
+                limits[is_kind_of_row] = np.nan
+        lows, highs = np.fmax(below.last_tame, layout.lows), np.fmin(above.last_tame, layout.highs)
+        # Without a stretch, the fence still stands far out, for the wild values of new rows.
         margins = _FAR * (highs - lows)
-        floors = np.fmax(ends[0].mean(axis=0), lows - margins)
-        ceilings = np.fmin(ends[1].mean(axis=0), highs + margins)
+        floors = np.fmax(below.middles, lows - margins)
+        ceilings = np.fmin(above.middles, highs + margins)
         stage = Fences(*(tuple(limits.tolist()) for limits in (lows, highs, floors, ceilings)))
         stage.run(state)
         return [stage]

@@ -242,6 +242,7 @@ class ColumnForestLearner(Learner):
     """Makes passes for as long as their out-of-bag losses fall in the trial."""
 
     uses_copies = True
+    usual_work = 25
 
     n_trees: int
     max_iter: int

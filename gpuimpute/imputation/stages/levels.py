@@ -129,6 +129,7 @@ def _fit_category(
 
 class LevelsLearner(Learner):
     uses_copies = True
+    usual_work = 8
 
     def fit(self, training: Training, choices: None) -> list[Stage]:
         state, backend, xp = training.state, training.backend, training.backend.xp

@@ -168,6 +168,8 @@ class LinearLearner(Learner):
     mixtures are averaged with it. Columns outside `informing` are expected at their mean.
     """
 
+    usual_work = 25
+
     informing: np.ndarray  # (p,) bool
     effort: Effort
     averages: bool = False  # whether to fit the further mixtures

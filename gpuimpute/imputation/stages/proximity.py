@@ -218,6 +218,8 @@ class ProximityGrower:
 class OnePassLearner(Learner):
     """One pass without a label, as a source for a blend."""
 
+    usual_work = 10
+
     settings: ProximitySettings
     n_trees: int
     always: bool = False  # The pass is made even if the blend gives it no weight.
@@ -236,6 +238,8 @@ class OnePassLearner(Learner):
 @dataclass(frozen=True)
 class PassesLearner(Learner):
     """Passes one after another. A label's own gaps are filled by a forest, not by proximity."""
+
+    usual_work = 150
 
     settings: ProximitySettings
     n_trees: int
