@@ -28,6 +28,9 @@ _FEWEST_GAPS, _MOST_SEARCHED = 10, 64
 # A row's odds are held within these multiples of the usual odds. Otherwise the trial would lose all
 # the rows that resemble the gaps, and could not learn about them.
 _LEAST_ODDS, _MOST_ODDS = 0.05, 8.0
+# No real gap is in a row that lacks a complete column. So those columns lose their cells last, and
+# mostly in other rows. A higher penalty, in log odds, would crowd them all into the same few rows.
+_SPARING_PENALTY = 3.0
 _CERTAIN = 0.95  # At this chance of a gap, a row has next to no observed rows that are like it.
 _CORRELATED_COLUMNS = 512  # In a wider table, the matrix of correlations would cost too much.
 
@@ -90,7 +93,11 @@ def choose_hidden(
     hider = _Hider(sample, log_odds, rng)
     for block in range(training.links.n_blocks):
         hider.hide_patterns(np.flatnonzero(training.links.blocks == block).tolist())
-    for column in range(sample.shape[1]):
+    is_complete = hider.n_observed == len(sample)
+    for column in np.flatnonzero(~is_complete):
+        hider.hide_singly(column)
+    hider.penalties += _SPARING_PENALTY * hider.hidden.any(axis=0)
+    for column in np.flatnonzero(is_complete):
         hider.hide_singly(column)
     return Hiding(hider.hidden.T, hider.weights.T, unlike)
 
