@@ -23,6 +23,7 @@ SUITES = (
     "jobs",
     "workbooks",
     "findings",
+    "check",
     "kohavi",
     "resampling",
     "pooled",

@@ -36,9 +36,12 @@ if TYPE_CHECKING:  # what editors and type checkers see
     from gpuimpute.proximity.matrix import proximity_matrix as proximity_matrix
     from gpuimpute.proximity.tools import outlier_scores as outlier_scores
     from gpuimpute.proximity.tools import proximity_map as proximity_map
+    from gpuimpute.report.check import check_report as check_report
+    from gpuimpute.report.curves import plot_calibration as plot_calibration
+    from gpuimpute.report.curves import plot_roc as plot_roc
     from gpuimpute.report.draws import draws_report as draws_report
     from gpuimpute.report.draws import plot_traces as plot_traces
-    from gpuimpute.report.page import evaluate_report as evaluate_report
+    from gpuimpute.report.evaluation import evaluate_report as evaluate_report
     from gpuimpute.report.page import impute_report as impute_report
     from gpuimpute.report.scores import plot_accuracy as plot_accuracy
     from gpuimpute.report.scores import plot_errors as plot_errors
@@ -92,8 +95,11 @@ _HOMES = {
     "plot_traces": "report.draws",
     "draws_report": "report.draws",
     "impute_report": "report.page",
-    "evaluate_report": "report.page",
+    "evaluate_report": "report.evaluation",
+    "plot_calibration": "report.curves",
+    "plot_roc": "report.curves",
     "MultipleImputer": "uncertainty.estimator",
+    "check_report": "report.check",
     "Draws": "uncertainty.multiple",
     "multiple_impute": "uncertainty.multiple",
     "explain_fills": "uncertainty.explanation",

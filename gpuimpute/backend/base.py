@@ -263,6 +263,13 @@ class Backend(ABC):
         """
 
     @abstractmethod
+    def add_in_order(self, totals: Array, places: Array, values: Array) -> None:
+        """Do ``totals[places[i]] += values[i]`` for each i in turn.
+
+        `totals` is (k,) float64, `places` is (m,) int64 and `values` is (m,) float64.
+        """
+
+    @abstractmethod
     def sum_by_class(
         self, values: Array, level_starts: np.ndarray, runs: ClassRuns, weights: Array
     ) -> tuple[Array, Array]:

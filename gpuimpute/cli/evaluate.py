@@ -18,13 +18,17 @@ from gpuimpute.io.options import ReadOptions
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    from rich.table import Table
 
     from gpuimpute.evaluation.results import ModelSelection
 
 Target = Annotated[str, Option(metavar="COL", help="The column to predict.")]
 Method = Annotated[
     str,
-    Option(metavar="M", help="kfold, holdout, subsampling, loo, bootstrap632 or bootstrap632+."),
+    Option(
+        metavar="M",
+        help="kfold, holdout, subsampling, loo, bootstrap632, bootstrap632+ or optimism.",
+    ),
 ]
 Models = Annotated[
     list[str] | None,
@@ -44,8 +48,17 @@ Impute = Annotated[
     ),
 ]
 Scoring = Annotated[
+    list[str] | None,
+    Option(
+        metavar="S",
+        help="For classes: accuracy, balanced_accuracy, log_loss, brier, auc or average_precision. "
+        "For numbers: r2, rmse or mae. For both: calibration_slope, or the name of a scikit-learn "
+        "scorer. Repeat it for several.",
+    ),
+]
+Weights = Annotated[
     str | None,
-    Option(metavar="S", help="accuracy, balanced_accuracy, log_loss or auc; r2, rmse or mae."),
+    Option(metavar="COL", help="Weigh each row by this column, in the fit and in the score."),
 ]
 Task = Annotated[
     str | None,
@@ -83,6 +96,7 @@ def evaluate(
     test_size: TestSize = 1 / 3,
     no_stratify: NoStratify = False,
     groups: Groups = None,
+    weights: Weights = None,
     drop: Drop = None,
     categorical: shared.Categorical = None,
     trees: Trees = 100,
@@ -104,24 +118,26 @@ def evaluate(
     reading = replace(reading, categorical=categorical or (), unused=drop or ())
     if report is not None:
         _check_report(report, input)
-        from gpuimpute.report.page import evaluate_report
+        from gpuimpute.report.evaluation import evaluate_report
 
     # An imputer would report its passes anew in every resample.
     with progress(display.quiet, without="gpuimpute.imputation") as warnings:
         backend = get_backend(machine.device, machine.jobs, machine.memory)
         logging.getLogger("gpuimpute").info("Reading %s", input)
         with open_reader(input, reading) as reader:
-            named = {"target": [target], "groups": [] if groups is None else [groups]}
+            roles = {"target": target, "groups": groups, "weights": weights}
+            named = {flag: [name] for flag, name in roles.items() if name is not None}
             for flag, names in (named | {"drop": drop, "categorical": categorical}).items():
                 locate(reader.schema.names, names or [], flag)
             check_limit(reader.n_rows, MAX_FIT_ROWS, "the table has {} rows", "pass a sample")
             table, label = reader.read(), reader.label
-        features = [one for one in table.column_names if one not in {target, groups, *(drop or ())}]
+        unused = {*roles.values(), *(drop or ())}
+        features = [name for name in table.column_names if name not in unused]
         if not features:
             raise InputError(f"{label} has no column to predict {target!r} from.")
         task = _settle_task(task, scoring, table, target, target in (categorical or ()))
         declared = [name for name in categorical or () if name in features] or None
-        selection = select_model(
+        selections = select_model(
             {name: _make(name, task, trees, impute, declared) for name in models or ["forest"]},
             table.select(features),
             table[target],
@@ -132,23 +148,29 @@ def evaluate(
             test_size=test_size,
             stratify=False if no_stratify else "auto",
             groups=None if groups is None else table[groups],
-            scoring=scoring,
+            scoring=scoring or ["accuracy" if task == "classification" else "r2"],
+            sample_weight=None if weights is None else table[weights],
             device=machine.device,
             random_state=seed,
             n_jobs=machine.jobs,
             memory=machine.memory,
         )
         if report is not None:
-            evaluate_report(report, selection)
+            evaluate_report(report, selections)
 
     run: dict[str, Any] = {"input": label, "target": target, "task": task, "impute": impute}
-    run |= {"report": report, "warnings": warnings, "seconds": round(time.monotonic() - started, 2)}
+    run |= {"weights": weights, "report": report, "warnings": warnings}
+    run["seconds"] = round(time.monotonic() - started, 2)
     if display.json:
-        best = selection.results[selection.best].to_dict()
-        summary = best | selection.to_dict() | run | {"version": __version__}
+        by_score = {
+            key: selection.results[selection.best].to_dict() | selection.to_dict()
+            for key, selection in selections.items()
+        }
+        first = next(iter(by_score.values()))
+        summary = first | {"by_score": by_score} | run | {"version": __version__}
         print(dumps(summary, indent=2, allow_nan=False))
     else:
-        _print_ranking(selection, run, backend.description)
+        _print_results(list(selections.values()), run, backend.description)
 
 
 def _check_report(report: str, input: str) -> None:
@@ -162,9 +184,9 @@ def _check_report(report: str, input: str) -> None:
 
 
 def _settle_task(
-    task: str | None, scoring: str | None, table: pa.Table, target: str, categorical: bool
+    task: str | None, scoring: list[str] | None, table: pa.Table, target: str, categorical: bool
 ) -> str:
-    from gpuimpute.evaluation.scores import SCORES
+    from gpuimpute.evaluation.scoring import wants_classes
     from gpuimpute.table import as_table, infer_schema
 
     if task not in (None, "classification", "regression"):
@@ -175,8 +197,9 @@ def _settle_task(
     if labels.gap_counts()[0] == labels.n_rows:
         raise InputError(f"--target: column {target!r} has no values.")
     kind = labels.read(0).kind
-    if kind in ("float", "integer") and scoring in SCORES and not categorical:
-        return "classification" if SCORES[scoring].for_classes else "regression"
+    for_classes = wants_classes(scoring) if scoring else None
+    if kind in ("float", "integer") and for_classes is not None and not categorical:
+        return "classification" if for_classes else "regression"
     kind = infer_schema(labels, categorical=[0] if categorical else None, label=0).columns[0].kind
     if kind not in ("categorical", "float", "integer"):
         raise InputError(f"--target: column {target!r} must hold classes or numbers, not {kind}.")
@@ -212,36 +235,55 @@ def _make(name: str, task: str, trees: int, impute: str | None, declared: list[s
     return make_pipeline(make_imputer(impute, categorical=declared), model)
 
 
-def _print_ranking(selection: ModelSelection, run: dict[str, Any], device: str) -> None:
+def _ranking_table(selection: ModelSelection) -> Table:
     from rich.table import Table
 
     from gpuimpute.evaluation.results import format_score
 
-    console, best = make_console(), selection.results[selection.best]
+    best = selection.results[selection.best]
+    several, tested = len(selection.results) > 1, selection.test is not None
+    titles = [best.scoring, "95% interval"]
+    if best.optimism is not None:
+        titles += ["apparent", "optimism"]
+    table = Table("model", box=None, pad_edge=False, header_style="bold")
+    for title in [*titles, *["difference"] * several, *["p"] * tested]:
+        table.add_column(title, justify="right")
+    for row, result in zip(selection.ranking.itertuples(), selection.results.values(), strict=True):
+        cells = [format_score(row.score), f"{format_score(row.low)} to {format_score(row.high)}"]
+        if result.optimism is not None and result.resubstitution is not None:
+            cells += [format_score(result.resubstitution), format_score(result.optimism)]
+        if result is not best:
+            cells += [format_score(row.difference), *[f"{row.p_value:.2g}"] * tested]
+        table.add_row(row.Index, *cells)
+    return table
+
+
+def _print_results(selections: list[ModelSelection], run: dict[str, Any], device: str) -> None:
+    console, bests = make_console(), [one.results[one.best] for one in selections]
+    best = bests[0]
 
     def say(text: str, style: str = "") -> None:
         console.print(printable(text), style=style, soft_wrap=True)
 
     kind = "a number" if best.classes is None else f"{len(best.classes)} classes"
     say(f"Predicting {run['target']} ({kind}) in {run['input']}, {best.n_rows:,} rows.", "bold")
-    several, tested = len(selection.results) > 1, selection.test is not None
-    titles = [best.scoring, "95% interval", *["difference"] * several, *["p"] * tested]
-    table = Table("model", box=None, pad_edge=False, header_style="bold")
-    for title in titles:
-        table.add_column(title, justify="right")
-    for row in selection.ranking.itertuples():
-        cells = [format_score(row.score), f"{format_score(row.low)} to {format_score(row.high)}"]
-        if row.Index != selection.best:
-            cells += [format_score(row.difference), *[f"{row.p_value:.2g}"] * tested]
-        table.add_row(row.Index, *cells)
-    console.print("", table, "", sep="\n")
-    if several:
-        say(selection.verdict)
+    for selection in selections:
+        console.print("", _ranking_table(selection), sep="\n")
+        if len(selection.results) > 1:
+            say(selection.verdict)
+    say("")
+    has_positives = any(one.scoring == "average_precision" for one in bests)
+    if has_positives and best.classes is not None and len(best.classes) == 2:
+        say(f"The positive class is {best.classes[1]}.")
+    if run["weights"]:
+        say(f"Each row was weighted by {run['weights']}.")
     if best.n_unlabelled:
         say(f"Rows with no {run['target']}, which were not scored: {best.n_unlabelled:,}.")
     if run["impute"]:
         say(f"Gaps were filled anew in each resample, by the {run['impute']} method.")
-    say(f"Estimated by {best.plan}. Interval: {best.interval_method}.")
+    say(f"Estimated by {best.plan}.")
+    for one in bests:
+        say(f"Interval of {one.scoring}: {one.interval_method}.")
     say(f"Seed {best.seed}, on {device}, in {run['seconds']:.1f} s.")
     if run["report"]:
         say(f"Wrote {run['report']}.")

@@ -106,7 +106,9 @@ class Outputs:
         str | None, Setting("FILE", "Also write a table with 1 at each filled cell.")
     ] = None
     highlight: Annotated[bool, Setting(None, "Colour the filled cells of an Excel output.")] = False
-    strict: Annotated[bool, Setting(None, "Fail, writing no output, if a gap remains.")] = False
+    strict: Annotated[
+        bool, Setting(None, "Fail, writing no output, if a gap remains or a check fails.")
+    ] = False
 
 
 @dataclass(frozen=True)

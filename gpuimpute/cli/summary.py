@@ -14,6 +14,8 @@ from gpuimpute._version import __version__
 from gpuimpute.cli.console import make_console, printable
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from gpuimpute.io.base import Reader
     from gpuimpute.jobs.counts import FillCounts
 
@@ -28,6 +30,22 @@ _REASONS = {
     "unsupported": "unsupported type",
     "excluded": "not chosen",
     "unknown": "not in the model",
+}
+# Both are by the summary's "errors_from", which only a run with a stored model has.
+_HEADINGS = {
+    None: {"error": "error", "baseline_error": "baseline"},
+    "fit": {"error": "fit's error", "baseline_error": "fit's baseline"},
+    "check": {
+        "error": "error",
+        "fitted_error": "fit's error",
+        "baseline_error": "baseline",
+        "holds": "holds",
+    },
+}
+_SOURCES_OF_ERRORS = {
+    None: "Errors come from known cells that were hidden the way the table lacks its own.",
+    "fit": "These are the errors of the fit. To measure them on these rows, pass --check.",
+    "check": "Errors come from known cells of these rows, which were hidden as their gaps fall.",
 }
 
 
@@ -102,6 +120,31 @@ def _add_model(columns: list[dict[str, Any]], reader: Reader, imputer: Any) -> N
             entry[key] = None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def add_check(
+    summary: dict[str, Any], reader: Reader, imputer: Any, found: pd.DataFrame | None
+) -> None:
+    """Say which rows a stored model's errors come from. `found` is its check, if it had one."""
+    from gpuimpute.table import align, as_table
+
+    summary |= {"errors_from": "fit" if found is None else "check", "holds": None}
+    for entry in summary["columns"]:
+        entry |= {"fitted_error": entry["error"], "holds": None}
+    if found is None:
+        return
+    summary["baseline"] = "the fitted median or mode"
+    places = align(as_table(reader.schema.empty_table()), imputer.schema_)
+    for j, row in zip(imputer.description_.filled_columns, found.itertuples(), strict=True):
+        entry = summary["columns"][places[imputer.schema_.modelled[j].position]]
+        is_measured = math.isfinite(row.error)
+        entry["error"] = row.error if is_measured else None
+        entry["baseline_error"] = row.baseline_error if is_measured else None
+        entry["error_low"] = entry["error_high"] = None  # They were the range of the fit's error.
+        if is_measured and entry["fitted_error"] is not None:
+            entry["holds"] = bool(row.holds)
+    verdicts = [entry["holds"] for entry in summary["columns"] if entry["holds"] is not None]
+    summary["holds"] = all(verdicts) if verdicts else None
+
+
 def print_summary(summary: dict[str, Any], stderr: bool = False) -> None:
     """Print what was filled, how well, what was not, and on which device."""
     console = make_console(stderr)
@@ -117,12 +160,12 @@ def print_summary(summary: dict[str, Any], stderr: bool = False) -> None:
         say(f"Found no gaps in {summary['input']} ({shape}).", "bold")
         if summary["n_columns"] == 1:
             say("If it has more than one column, name the separator with --sep.")
-    filled = [column for column in summary["columns"] if column["n_filled"]]
+    filled = [c for c in summary["columns"] if c["n_filled"] or c.get("holds") is False]
     if filled:
-        filled.sort(key=lambda column: -column["n_filled"])
-        scored = any(column["error"] is not None for column in filled)
+        filled.sort(key=lambda column: (column.get("holds") is not False, -column["n_filled"]))
+        scored = any(c["error"] is not None or c.get("fitted_error") is not None for c in filled)
         say()
-        heading, *rows = _table(filled[:MAX_LISTED], scored)
+        heading, *rows = _table(filled[:MAX_LISTED], scored, summary.get("errors_from"))
         say(heading, "bold")
         for row in rows:
             say(row)
@@ -130,7 +173,7 @@ def print_summary(summary: dict[str, Any], stderr: bool = False) -> None:
             say(f"... and {len(filled) - MAX_LISTED} more columns, which --json lists.")
         say()
         if scored:
-            say("Errors come from known cells that were hidden the way the table lacks its own.")
+            say(_SOURCES_OF_ERRORS[summary.get("errors_from")])
             if any(column["error_low"] is not None for column in filled):
                 say("The error on the real gaps is likely to lie within the range.")
             say(f"The baseline is {summary['baseline']}.")
@@ -139,12 +182,15 @@ def print_summary(summary: dict[str, Any], stderr: bool = False) -> None:
         say(line)
 
 
-def _table(columns: list[dict[str, Any]], scored: bool) -> Iterator[str]:
+def _table(columns: list[dict[str, Any]], scored: bool, errors_from: str | None) -> Iterator[str]:
+    headings = _HEADINGS[errors_from]
     has_ranges = any(column["error_low"] is not None for column in columns)
-    numbers = ["filled", "error", *["range"] * has_ranges, "baseline"]
+    numbers = ["filled", *headings.values()]
+    if has_ranges:
+        numbers.insert(2, "range")
     rows = [["column", *numbers, "measure", "method"]]
     for column in columns:
-        figures = [_figure(column[key]) for key in ("error", "baseline_error")]
+        figures = [_figure(column[key]) for key in headings]
         unit = ", seconds" * (column["unit"] == "s")
         words = [(column["metric"] or "") + unit, column["method"] or ""]
         if has_ranges:
@@ -213,6 +259,8 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
         yield f"Added {_count(summary['n_added_rows'], 'row')} that the series lacked."
     if long_gaps := {c["name"]: c["long_gap"] for c in columns if c["long_gap"]}:
         yield describe_long_gaps(long_gaps, summary["long_gaps_in_seconds"])
+    if summary.get("errors_from") == "check":
+        yield _verdict_of_check(columns)
     if summary["n_empty_rows"]:
         yield f"{_count(summary['n_empty_rows'], 'row')} had no value at all to guide the fill."
     if not fitted or fitted < summary["n_rows"]:  # a fit on all rows has warned of these
@@ -233,6 +281,14 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
     yield f"Wrote {_listed([*written, *filter(None, extras)])}."
 
 
+def _verdict_of_check(columns: list[dict[str, Any]]) -> str:
+    if stale := [column["name"] for column in columns if column["holds"] is False]:
+        return f"The model no longer holds for: {_listed(stale)}."
+    if n_checked := sum(column["holds"] is True for column in columns):
+        return f"The model holds in the {_count(n_checked, 'column')} that could be checked."
+    return "The model could not be checked, because too few cells could be hidden."
+
+
 def _listed(items: Iterable[str]) -> str:
     items = list(items)
     more = f" and {len(items) - MAX_NAMED} more" if len(items) > MAX_NAMED else ""
@@ -246,4 +302,6 @@ def _count(n: int, noun: str) -> str:
 def _figure(value: float | None) -> str:
     if value is None:
         return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     return f"{value:,.0f}" if 100 <= value < 1e9 else f"{value:.3g}"

@@ -1,75 +1,103 @@
-"""The .632 bootstrap (Efron 1983) and the .632+ rule (Efron and Tibshirani 1997)."""
+"""Estimates that correct a model's score on its own training rows, which is the apparent score.
 
-import warnings
+They are the .632 bootstrap (Efron 1983), the .632+ rule (Efron and Tibshirani 1997), and the
+optimism bootstrap (Efron 1983; Harrell, Lee and Mark 1996). Each returns a mean value, from which
+`Score.from_mean` makes the score.
+"""
+
+from __future__ import annotations
 
 import numpy as np
 
-from gpuimpute.errors import GpuImputeWarning
-from gpuimpute.evaluation.scores import surprise
-from gpuimpute.evaluation.totals import RunningTotals
+from gpuimpute.evaluation.scores import Score, surprise
+from gpuimpute.evaluation.totals import MeanTotals, ScoreTotals, Tally, mean_of_defined
+from gpuimpute.progress import warn_caller
 
 # A model memorises when its loss on its own rows is below this share of its loss on others.
 _MEMORISING = 0.25
+# A bootstrap sample holds this share of the rows, about 1 - 1 / e, and leaves out the rest.
+_DRAWN, _LEFT_OUT = 0.632, 0.368
 
 
-def blend_632(left_out: RunningTotals, fitted: RunningTotals, model: str) -> float:
-    """The .632 mean value, from the resamples and from the fit to all rows."""
-    outside, inside = float(np.nanmean(left_out.means)), float(fitted.means[0])
-    if _loss(fitted, inside) < _MEMORISING * _loss(left_out, outside):
-        warnings.warn(
-            f"{model} nearly memorises its training rows ({fitted.score.name} "
-            f"{fitted.scores[0]:.3g} on them, {np.nanmean(left_out.scores):.3g} on rows left out), "
-            "so the .632 bootstrap is too optimistic; use the method 'kfold' or 'bootstrap632+'",
-            GpuImputeWarning,
-            stacklevel=5,
+def warn_if_memorising(
+    left_out: ScoreTotals, apparent: ScoreTotals, model: str, method: str
+) -> None:
+    """Such a model's apparent score says nothing, yet `method` gives it credit for it."""
+    score = apparent.score
+    if score.kind not in ("share", "loss"):
+        return
+    own_loss = _as_loss(score, float(apparent.means[0]))
+    if own_loss < _MEMORISING * _as_loss(score, mean_of_defined(left_out.means)):
+        warn_caller(
+            f"{model} nearly memorises its training rows ({score.name} {apparent.scores[0]:.3g} "
+            f"on them, {mean_of_defined(left_out.scores):.3g} on rows left out), so the {method} "
+            "bootstrap is too optimistic; use the method 'kfold' or 'bootstrap632+'"
         )
-    return 0.632 * outside + 0.368 * inside
 
 
-def blend_632_plus(left_out: RunningTotals, fitted: RunningTotals) -> float:
-    """The .632+ mean value."""
+def blend_632(left_out: ScoreTotals, apparent: ScoreTotals) -> float:
+    """A weighted mean of the score on the rows that were left out, and the apparent score."""
+    return _DRAWN * mean_of_defined(left_out.means) + _LEFT_OUT * float(apparent.means[0])
+
+
+def blend_632_plus(left_out: MeanTotals, apparent: MeanTotals, whole: Tally) -> float:
+    """The .632+ mean value. `whole` is the tally of the model that was fitted to all rows."""
+    score = apparent.score
     loss = rule_632_plus(
-        _loss(fitted, float(fitted.means[0])),
-        _loss(left_out, left_out.pooled(by_row=True)[0]),
-        no_information_loss(fitted),
+        _as_loss(score, float(apparent.means[0])),
+        _as_loss(score, left_out.pooled(whole.weights)[0]),
+        _no_information_loss(score.name, whole),
     )
-    return _loss(fitted, loss)
+    return _as_loss(score, loss)
 
 
-def rule_632_plus(resubstitution: float, left_out: float, no_information: float) -> float:
-    """The .632+ loss from the paper's err, Err1 and gamma."""
+def rule_632_plus(apparent: float, left_out: float, no_information: float) -> float:
+    """The .632+ loss, from the three losses that the paper calls err, Err1 and gamma.
+
+    The more a model overfits, the less weight its apparent loss gets.
+    """
     capped = min(left_out, no_information)
-    overfitting = 0.0
-    if capped > resubstitution:
-        overfitting = (capped - resubstitution) / (no_information - resubstitution)
-    extra = (capped - resubstitution) * 0.368 * 0.632 * overfitting / (1 - 0.368 * overfitting)
-    return 0.368 * resubstitution + 0.632 * left_out + extra
+    overfitting = (capped - apparent) / (no_information - apparent) if capped > apparent else 0.0
+    extra_weight = _LEFT_OUT * _DRAWN * overfitting / (1 - _LEFT_OUT * overfitting)
+    return _LEFT_OUT * apparent + _DRAWN * left_out + extra_weight * (capped - apparent)
 
 
-def no_information_loss(fitted: RunningTotals) -> float:
-    """Gamma: the mean loss over every pairing of one row's label with another's prediction."""
-    labelled, name = fitted.labels.labelled, fitted.score.name
-    truth, predicted = fitted.labels.values[labelled], fitted.predictions()[labelled]
-    if fitted.labels.classes is not None:
-        shares = np.bincount(truth, minlength=fitted.labels.n_classes) / len(truth)
-        if name == "log_loss":
-            confidence = fitted.confidence()
-            assert confidence is not None
-            return float(shares @ surprise(confidence[labelled]).mean(axis=0))
-        predicted_shares = np.array([np.mean(predicted == one) for one in fitted.labels.classes])
-        return float(shares @ (1 - predicted_shares))
-    if name == "mae":
-        # The pairs across two sets are all pairs of their union, less the pairs within each.
-        union = _sum_of_distances(np.concatenate([truth, predicted]))
-        return (union - _sum_of_distances(truth) - _sum_of_distances(predicted)) / len(truth) ** 2
-    return float(truth.var() + predicted.var() + (truth.mean() - predicted.mean()) ** 2)
+def _no_information_loss(name: str, whole: Tally) -> float:
+    """The mean loss over every pairing of one row's label with any row's prediction."""
+    labels = whole.problem.labels
+    rows = np.flatnonzero(labels.labelled)
+    truth, predicted = labels.values[rows], whole.predictions.predicted[rows]
+    shares = whole.weights[rows] / whole.weights[rows].sum()
+    if labels.classes is None and name == "mae":
+        return _mean_distance(truth, predicted, shares)
+    if labels.classes is None:
+        variances = (shares @ (values - shares @ values) ** 2 for values in (truth, predicted))
+        return float(sum(variances) + (shares @ truth - shares @ predicted) ** 2)
+
+    class_shares = np.bincount(truth, shares, labels.n_classes)
+    if name == "accuracy":
+        return float(1 - class_shares @ np.bincount(predicted, shares, labels.n_classes))
+    assert whole.predictions.confidence is not None
+    confidence = whole.predictions.confidence[rows]
+    if name == "log_loss":
+        return float(shares @ surprise(confidence) @ class_shares)
+    brier = shares @ (confidence**2).sum(axis=1) - 2 * shares @ confidence @ class_shares + 1
+    return float(brier / (2 if labels.n_classes == 2 else 1))
 
 
-def _sum_of_distances(values: np.ndarray) -> float:
-    before = np.arange(1, len(values), dtype=np.float64)
-    return float(np.diff(np.sort(values)) @ (before * (len(values) - before)))
+def _mean_distance(one: np.ndarray, other: np.ndarray, shares: np.ndarray) -> float:
+    """The mean distance between any value of `one` and any of `other`, without forming pairs.
+
+    The stretch between two neighbouring values is crossed by the pairs with an end on each side.
+    """
+    values = np.concatenate([one, other])
+    order = np.argsort(values, kind="stable")
+    both_shares, is_one = np.tile(shares, 2)[order], order < len(one)
+    one_below, other_below = (np.cumsum(both_shares * side)[:-1] for side in (is_one, ~is_one))
+    crossing = one_below * (1 - other_below) + other_below * (1 - one_below)
+    return float(np.diff(values[order]) @ crossing)
 
 
-def _loss(totals: RunningTotals, value: float) -> float:
-    """A mean value as a loss, and the reverse."""
-    return 1 - value if totals.score.is_share else value
+def _as_loss(score: Score, value: float) -> float:
+    """Turn a mean value into a loss, or a loss into a mean value."""
+    return 1 - value if score.kind == "share" else value

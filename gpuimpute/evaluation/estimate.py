@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuimpute.errors import InputError
-from gpuimpute.evaluation.results import AccuracyEstimate, ModelSelection
+from gpuimpute.evaluation.requests import Request
+from gpuimpute.evaluation.scoring import is_several
 from gpuimpute.evaluation.selection import rank
-from gpuimpute.evaluation.study import Settings, Study
+from gpuimpute.evaluation.study import Study
 from gpuimpute.parameters import check_options, checking_options
 
 
@@ -25,13 +26,14 @@ def estimate_accuracy(
     n_resamples: int = 200,
     groups: Any = None,
     cv: Any = None,
-    scoring: str | None = None,
+    scoring: Any = None,
+    sample_weight: Any = None,
     executor: Any = None,
     device: str = "auto",
     random_state: Any = None,
     n_jobs: int | None = None,
     memory: int | str | None = None,
-) -> AccuracyEstimate:
+) -> Any:
     """Estimate how well a learning procedure does on new rows, by refitting it on resamples.
 
     This package's models fit all resamples in one batch. Any other estimator, and any pipeline,
@@ -43,7 +45,8 @@ def estimate_accuracy(
     X : table of shape (n, p)
     y : array-like of shape (n,)
         Rows whose label is missing may help an imputer in a pipeline, and are never scored.
-    method : {"kfold", "holdout", "subsampling", "loo", "bootstrap632", "bootstrap632+"}
+    method : {"kfold", "holdout", "subsampling", "loo", "bootstrap632", "bootstrap632+", "optimism"}
+        The last is Efron and Harrell's bootstrap, which corrects the score on the training rows.
     n_splits : int, default 10
         The folds of "kfold".
     n_repeats : int, default 1
@@ -59,9 +62,12 @@ def estimate_accuracy(
         Rows of one group stay on one side of every split.
     cv : scikit-learn splitter, list of (train, test) row numbers, or int, optional
         Used in place of `method`. A whole number is the same as `n_splits`.
-    scoring : str, optional
-        For a classifier "accuracy" (the default), "balanced_accuracy", "log_loss" or "auc".
-        For a regressor "r2" (the default), "rmse" or "mae".
+    scoring : str, scorer, or a list or dict of them, optional
+        For a classifier "accuracy" (the default), "balanced_accuracy", "log_loss", "brier", "auc"
+        or "average_precision". For a regressor "r2" (the default), "rmse" or "mae". For both,
+        "calibration_slope", or any scikit-learn scorer or its name. Several share one set of fits.
+    sample_weight : array-like of shape (n,), optional
+        Each row's weight in the fit, the score and the interval, as in a weighted survey.
     executor : concurrent.futures.Executor, optional
         Spreads the resamples over its workers, without changing the result.
     device, n_jobs, memory
@@ -72,7 +78,8 @@ def estimate_accuracy(
     Returns
     -------
     AccuracyEstimate
-        With `score`, `interval`, `scores` and `predictions`.
+        With `score`, `interval`, `scores` and `predictions`. For a list or dict of scores, a dict
+        of such estimates.
 
     Warns
     -----
@@ -88,7 +95,7 @@ def estimate_accuracy(
     >>> 0.85 < low < result.score < high < 1
     True
     """
-    settings = Settings(
+    request = Request(
         method=method,
         n_splits=n_splits,
         n_repeats=n_repeats,
@@ -98,16 +105,18 @@ def estimate_accuracy(
         groups=groups,
         cv=cv,
         scoring=scoring,
+        sample_weight=sample_weight,
         executor=executor,
         device=device,
         random_state=random_state,
         n_jobs=n_jobs,
         memory=memory,
     )
-    return Study([estimator], X, y, settings).estimate(estimator)[0]
+    estimates, _ = Study([estimator], X, y, request).estimate(estimator)
+    return _one_or_several(estimates, scoring)
 
 
-def select_model(candidates: Mapping[str, Any], X: Any, y: Any, **options: Any) -> ModelSelection:
+def select_model(candidates: Mapping[str, Any], X: Any, y: Any, **options: Any) -> Any:
     """Score candidates on the same resamples, rank them, and test each against the best.
 
     The test is the corrected resampled t-test. It applies to k-fold and random subsampling; for
@@ -123,7 +132,8 @@ def select_model(candidates: Mapping[str, Any], X: Any, y: Any, **options: Any) 
     Returns
     -------
     ModelSelection
-        With `best`, `distinguishable`, `ranking` and each candidate's `results`.
+        With `best`, `distinguishable`, `ranking` and each candidate's `results`. For a list or
+        dict of scores, a dict of such selections.
 
     Examples
     --------
@@ -138,9 +148,17 @@ def select_model(candidates: Mapping[str, Any], X: Any, y: Any, **options: Any) 
         raise InputError("candidates must be a dict of one or more names to estimators")
     defaults = inspect.unwrap(estimate_accuracy).__kwdefaults__
     check_options("select_model", options, defaults)
-    settings = Settings(**defaults | options)
-    study = Study(list(candidates.values()), X, y, settings)
-    results = {}
+    study = Study(list(candidates.values()), X, y, Request(**defaults | options))
+    by_model = {}
     for name, estimator in candidates.items():
-        results[name], n_held_out = study.estimate(estimator, str(name))
-    return rank(results, study.test_to_train(n_held_out))
+        by_model[name], n_held_out = study.estimate(estimator, str(name))
+    test_to_train = study.test_to_train(n_held_out)
+    selections = {
+        key: rank({name: estimates[key] for name, estimates in by_model.items()}, test_to_train)
+        for key in study.scores
+    }
+    return _one_or_several(selections, study.request.scoring)
+
+
+def _one_or_several(results: dict[str, Any], scoring: Any) -> Any:
+    return results if is_several(scoring) else next(iter(results.values()))

@@ -1,5 +1,11 @@
-"""Any estimator, refitted for one resample after another."""
+"""Refit any estimator for one resample after another.
 
+A pipeline is fitted step by step here, so that each step sees only the rows that it should. An
+imputer also gets the rows that have no label. No step may put the copies of a bootstrap row on both
+sides of a split of its own.
+"""
+
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,9 +18,10 @@ from sklearn.base import clone
 from sklearn.model_selection import check_cv
 from sklearn.pipeline import Pipeline, make_pipeline
 
+from gpuimpute.backend import Backend, get_backend
 from gpuimpute.errors import InputError
 from gpuimpute.evaluation.plans import ResamplingPlan
-from gpuimpute.evaluation.scores import HeldOut
+from gpuimpute.evaluation.predictions import Predictions
 from gpuimpute.models.labels import Labels
 from gpuimpute.table.containers import on_gpu, take_rows, to_host
 
@@ -36,31 +43,40 @@ class _Training(NamedTuple):
 
 @dataclass(frozen=True)
 class LoopedFits:
-    """Fits a fresh copy of `estimator` to each resample. `groups` is (n,) codes, or None."""
+    """Fits a fresh copy of `estimator` to each resample."""
 
     estimator: Any
     X: Any
     labels: Labels
-    groups: np.ndarray | None
-    with_decisions: bool
+    groups: np.ndarray | None  # (n,) codes
+    sample_weight: np.ndarray | None  # (n,), for the last step of a pipeline
+    with_decisions: bool  # A score can use the decision values of a model without probabilities.
 
-    def chunk_size(self) -> int:
+    @property
+    def backend(self) -> Backend:
+        """Where the predictions are."""
+        return get_backend("cpu")
+
+    def chunk_size(self, plan: ResamplingPlan) -> int:
         return 1
 
-    def predict(self, plan: ResamplingPlan, start: int, seeds: np.ndarray) -> HeldOut:
+    def predict(self, plan: ResamplingPlan, start: int, seeds: np.ndarray) -> Predictions:
         """The predictions of resample `start`, whose unseeded estimators get `seeds[0]`."""
         train, test = plan.rows(start)
         if not len(test):
-            return HeldOut(test, test, test, None)
+            return Predictions.none(test)
         model = clone(self.estimator, safe=False)
         for part in parts(model):
             if hasattr(part, "get_params") and getattr(part, "random_state", 0) is None:
                 part.random_state = int(seeds[0])
         training, held_out = _Training(take_rows(self.X, train), train), take_rows(self.X, test)
         if any(map(_draws_tables, parts(model))):
-            return HeldOut(np.zeros_like(test), test, *self._over_draws(model, training, held_out))
-        self._fit(model, training)
-        return HeldOut(np.zeros_like(test), test, *self._apply(model, held_out))
+            answers = self._over_draws(model, training, held_out)
+        else:
+            self._fit(model, training)
+            answers = self._apply(model, held_out)
+        copies = np.bincount(train, minlength=len(self.labels.values))[test]
+        return Predictions(np.zeros_like(test), test, copies, *answers)
 
     def _over_draws(
         self, model: Any, training: _Training, held_out: Any
@@ -100,12 +116,19 @@ class LoopedFits:
             # As weights, the copies of a row are in or out of a tree's bag together.
             distinct = training.distinct()
             copies = np.bincount(training.rows)[distinct.rows]
-            final.fit(distinct.X, self._y(distinct), sample_weight=copies)
+            weights = self._weights(distinct).get("sample_weight", 1)
+            final.fit(distinct.X, self._y(distinct), sample_weight=copies * weights)
             return
         if any(map(_is_imputer, parts(final))):
             training = training.distinct()
         self._guard_inner_splits(final, training.rows)
-        final.fit(training.X, self._y(training))
+        final.fit(training.X, self._y(training), **self._weights(training))
+
+    def _weights(self, training: _Training) -> dict[str, np.ndarray]:
+        """The keyword that passes the weights to `fit`, or none if there are no weights."""
+        if self.sample_weight is None:
+            return {}
+        return {"sample_weight": self.sample_weight[training.rows]}
 
     def _fit_transform(self, step: Any, training: _Training) -> Any:
         X, rows = training
@@ -128,7 +151,7 @@ class LoopedFits:
         if not (hasattr(step, "cv") and hasattr(step, "predict")) or isinstance(step.cv, str):
             return
         distinct, copy_of = np.unique(rows, return_inverse=True)
-        by_group = "Group" in type(step.cv).__name__
+        by_group = splits_by_group(step.cv)
         if len(distinct) == len(rows) and not by_group:
             return
         y = self.labels.values[distinct]
@@ -143,6 +166,7 @@ class LoopedFits:
         return self.labels.decode(training.rows)
 
     def _apply(self, model: Any, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the `predicted` and the `confidence` of `Predictions`."""
         *transformers, final = _steps(model)
         for step in transformers:
             X = step.transform(X)
@@ -153,7 +177,7 @@ class LoopedFits:
             return predicted.astype(np.float64), None
         if hasattr(final, "predict_proba"):
             known, absent = np.asarray(to_host(final.predict_proba(X))), 0.0
-        elif self.with_decisions:
+        elif self.with_decisions and hasattr(final, "decision_function"):
             known, absent = np.asarray(to_host(final.decision_function(X))), -np.inf
             known = np.column_stack([-known, known]) if known.ndim == 1 else known
         else:
@@ -188,6 +212,23 @@ def parts(estimator: Any) -> Iterator[Any]:
         for value in estimator.get_params().values():
             if hasattr(value, "fit") and not isinstance(value, type):
                 yield value
+
+
+def takes_weights(estimator: Any) -> bool:
+    """Whether its last step can be fitted with sample weights. A search passes them on."""
+    final = _steps(estimator)[-1]
+    parameters = inspect.signature(final.fit).parameters
+    if "sample_weight" in parameters:
+        return True
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    inner = getattr(final, "estimator", None)
+    if isinstance(final, Pipeline) or isinstance(inner, Pipeline):
+        return False  # A pipeline that is fitted whole wants the name of a step before the keyword.
+    return takes_any and (inner is None or takes_weights(inner))
+
+
+def splits_by_group(cv: Any) -> bool:
+    return "Group" in type(cv).__name__
 
 
 def is_ours(estimator: Any) -> bool:

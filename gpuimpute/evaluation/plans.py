@@ -1,7 +1,8 @@
 """Resampling plans. A resample is a row of training weights and a row of held-out flags.
 
-A plan makes any range of its resamples on demand, and the range asked for never changes them. So
-leave-one-out needs no n x n array, and neither memory nor workers can change an estimate.
+A plan makes any range of its resamples on demand, on the device. Its random numbers are hashes of
+their position, so the range that is asked for never changes them. Leave-one-out therefore needs no
+n x n array, and neither the device, nor memory, nor workers can change an estimate.
 """
 
 import math
@@ -11,18 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuimpute.backend.types import NUMPY, Array, ArrayModule
 from gpuimpute.errors import InputError
 from gpuimpute.parameters import check_count
+from gpuimpute.table.sample import mix
 
-METHODS = ("holdout", "subsampling", "kfold", "loo", "bootstrap632", "bootstrap632+")
+BOOTSTRAPS = ("bootstrap632", "bootstrap632+", "optimism")
+METHODS = ("holdout", "subsampling", "kfold", "loo", *BOOTSTRAPS)
 MAX_RESAMPLES = 1_000_000
 
 
 class Resamples(NamedTuple):
     """`train` (r, n) int32: the copies of each row to fit on. `test` (r, n) bool: rows to score."""
 
-    train: np.ndarray
-    test: np.ndarray
+    train: Array
+    test: Array
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,12 @@ class ResamplingPlan:
     has_t_test: bool
     labelled: np.ndarray
 
-    def resamples(self, start: int, stop: int) -> Resamples:
+    def resamples(self, start: int, stop: int, xp: ArrayModule = NUMPY) -> Resamples:
+        """Make the resamples `start:stop` as arrays of `xp`."""
+        raise NotImplementedError
+
+    def round_size(self) -> int:
+        """The number of successive resamples that share out the rows, or 1 if they do not."""
         raise NotImplementedError
 
     def n_folds(self) -> int | None:
@@ -74,54 +83,66 @@ class DrawnPlan(ResamplingPlan):
         several_units = self.size < n_units if self.method == "kfold" else self.size > 1
         return several_units or n_units < self.labelled.sum()
 
-    def resamples(self, start: int, stop: int) -> Resamples:
+    def round_size(self) -> int:
+        return self.n_resamples if self.method == "loo" else self.n_folds() or 1
+
+    def resamples(self, start: int, stop: int, xp: ArrayModule = NUMPY) -> Resamples:
         if self.method == "loo":
-            copies = np.arange(len(self.strata)) != np.arange(start, stop)[:, None]
+            copies = xp.arange(len(self.strata)) != xp.arange(start, stop)[:, None]
         elif self.method == "kfold":
-            copies = ~self._folds(start, stop)
-        elif self.method in ("holdout", "subsampling"):
-            copies = ~self._holdouts(start, stop)
+            copies = ~self._folds(start, stop, xp)
+        elif self.method in BOOTSTRAPS:
+            copies = self._bootstraps(start, stop, xp)
         else:
-            copies = self._bootstraps(start, stop)
-        train = np.take(copies, self.unit_of_row, axis=1).astype(np.int32)
-        train[:, self.unit_of_row < 0] = 1
-        return Resamples(train, (train == 0) & self.labelled)
+            copies = ~self._holdouts(start, stop, xp)
+        unit_of_row, labelled = xp.asarray(self.unit_of_row), xp.asarray(self.labelled)
+        train = xp.take(copies, unit_of_row, axis=1).astype(np.int32)
+        train = xp.where(unit_of_row < 0, np.int32(1), train)
+        if self.method == "optimism":  # It also scores each model on the rows that it trained on.
+            return Resamples(train, xp.broadcast_to(labelled, train.shape))
+        return Resamples(train, (train == 0) & labelled)
 
-    def _uniform(self, start: int, stop: int) -> np.ndarray:
-        """Rows `start:stop` of an endless (., n_units + 1) table of uniform numbers."""
+    def _uniform(self, start: int, stop: int, xp: ArrayModule) -> Array:
+        """The rows `start:stop` of an endless table of uniform numbers, n_units + 1 wide."""
         width = len(self.strata) + 1
-        # A double takes exactly one step of PCG64, so skipping ahead lands on the same numbers.
-        stream = np.random.PCG64(self.seed).advance(start * width)
-        return np.random.Generator(stream).random((stop - start, width))
+        origin = mix(np.array([self.seed + 1], np.uint64))[0]
+        hashes = mix(xp.arange(start * width, stop * width).astype(np.uint64) + origin)
+        # A float64 holds the 53 highest bits exactly.
+        fractions: Array = (hashes >> np.uint64(11)).astype(np.float64) * 2.0**-53
+        return fractions.reshape(stop - start, width)
 
-    def _places(self, uniform: np.ndarray) -> np.ndarray:
-        """Each unit's place in a queue that is sorted by stratum and shuffled within each."""
-        queue = np.argsort(2 * self.strata + uniform[:, 1:], axis=1, kind="stable")
-        places = np.empty_like(queue)
-        np.put_along_axis(places, queue, np.arange(queue.shape[1])[None, :], axis=1)
+    def _places(self, uniform: Array, xp: ArrayModule) -> Array:
+        """Each unit's place in a queue that is sorted by stratum, and shuffled within each."""
+        queue = xp.argsort(2 * xp.asarray(self.strata) + uniform[:, 1:], axis=1, kind="stable")
+        places = xp.empty(queue.shape, np.int64)
+        places[xp.arange(len(queue))[:, None], queue] = xp.arange(queue.shape[1])
         return places
 
-    def _folds(self, start: int, stop: int) -> np.ndarray:
-        # Dealing the queue round the folds balances their sizes, and each class, to within one.
+    def _folds(self, start: int, stop: int, xp: ArrayModule) -> Array:
+        """Deal the queue round the folds. That balances their sizes, and each class."""
         repeat, fold = np.divmod(np.arange(start, stop), self.size)
-        folds = self._places(self._uniform(int(repeat[0]), int(repeat[-1]) + 1)) % self.size
-        return folds[repeat - repeat[0]] == fold[:, None]
+        uniform = self._uniform(int(repeat[0]), int(repeat[-1]) + 1, xp)
+        fold_of_unit = self._places(uniform, xp) % self.size
+        is_held_out: Array = fold_of_unit[xp.asarray(repeat - repeat[0])] == xp.asarray(
+            fold[:, None]
+        )
+        return is_held_out
 
-    def _holdouts(self, start: int, stop: int) -> np.ndarray:
-        # Evenly spaced places from a random offset: exactly `size` units, each class in proportion.
-        n_units = len(self.strata)
-        uniform = self._uniform(start, stop)
+    def _holdouts(self, start: int, stop: int, xp: ArrayModule) -> Array:
+        """Take `size` evenly spaced places from a random offset, so each class has its share."""
+        n_units, uniform = len(self.strata), self._uniform(start, stop, xp)
         offset = (uniform[:, :1] * n_units).astype(np.int64)
-        return (self._places(uniform) * self.size + offset) % n_units < self.size
+        return (self._places(uniform, xp) * self.size + offset) % n_units < self.size
 
-    def _bootstraps(self, start: int, stop: int) -> np.ndarray:
-        n_units = len(self.strata)
-        sizes = np.bincount(self.strata)
-        first = (np.cumsum(sizes) - sizes)[self.strata]
-        within = (self._uniform(start, stop)[:, 1:] * sizes[self.strata]).astype(np.int64)
-        drawn = np.argsort(self.strata, kind="stable")[first + within]
-        drawn += np.arange(stop - start)[:, None] * n_units
-        return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
+    def _bootstraps(self, start: int, stop: int, xp: ArrayModule) -> Array:
+        """Put a random unit of the same stratum in each unit's place, and count the copies."""
+        n_units, sizes = len(self.strata), np.bincount(self.strata)
+        strata = xp.asarray(self.strata)
+        by_stratum = xp.argsort(strata, kind="stable")
+        first, size = xp.asarray(np.cumsum(sizes) - sizes)[strata], xp.asarray(sizes)[strata]
+        within = (self._uniform(start, stop, xp)[:, 1:] * size).astype(np.int64)
+        cells = by_stratum[first + within] + xp.arange(stop - start)[:, None] * n_units
+        return xp.bincount(cells.ravel(), minlength=cells.size).reshape(cells.shape)
 
 
 def draw_plan(
@@ -171,7 +192,7 @@ def draw_plan(
     else:
         check_count("n_resamples", n_resamples, 1)
         size, count = n_units, n_resamples
-        description = f"the {kind}.{method.removeprefix('bootstrap')} bootstrap"
+        description = f"the {kind}{method.replace('bootstrap', '.')} bootstrap"
         description += f" with {count:,} resamples"
 
     if count > MAX_RESAMPLES:
@@ -188,17 +209,24 @@ def draw_plan(
 def _units(
     labelled: np.ndarray, classes: np.ndarray | None, groups: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `unit_of_row` and the `strata` of a `DrawnPlan`."""
     groups = np.arange(len(labelled)) if groups is None else groups
     has_label = np.bincount(groups, weights=labelled) > 0
     unit_of_row = np.where(has_label, np.cumsum(has_label) - 1, -1)[groups]
     strata = np.zeros(has_label.sum(), dtype=np.int64)
     if classes is not None:
-        # A group's stratum is its most frequent class: the last of its pairs in this order.
-        n_classes = classes.max() + 1
-        pairs, counts = np.unique((unit_of_row * n_classes + classes)[labelled], return_counts=True)
-        units, codes = np.divmod(pairs[np.lexsort((counts, pairs // n_classes))], n_classes)
-        strata = codes[np.append(units[1:] != units[:-1], True)]
+        strata = _commonest_classes(unit_of_row[labelled], classes[labelled])
     return unit_of_row, strata
+
+
+def _commonest_classes(units: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Each unit's most frequent class, from the unit and the class of each row."""
+    n_classes = classes.max(initial=0) + 1
+    pairs, counts = np.unique(units * n_classes + classes, return_counts=True)
+    by_unit_and_count = np.lexsort((counts, pairs // n_classes))
+    sorted_units, codes = np.divmod(pairs[by_unit_and_count], n_classes)
+    is_last_of_unit = np.append(sorted_units[1:] != sorted_units[:-1], True)
+    return np.asarray(codes[is_last_of_unit])
 
 
 def _is_stratified(stratify: bool | str, method: str, has_classes: bool) -> bool:

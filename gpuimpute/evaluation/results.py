@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpuimpute.tags import stored
+from gpuimpute.display import html_summary
+from gpuimpute.tags import Fields, stored
 
 SIGNIFICANCE = 0.05
+# What a selection shows of its ranking, so as to fit on a screen.
+_SHOWN, _MOST_ROWS = ["rank", "score", "low", "high", "difference", "p_value"], 20
 
 
-@stored("accuracy estimate")
+@stored("accuracy estimate", version=2)
 @dataclass(frozen=True, repr=False, eq=False)
 class AccuracyEstimate:
     """How well a learning procedure is expected to do on new rows.
@@ -24,6 +27,7 @@ class AccuracyEstimate:
     interval_method : str
     scores : ndarray of shape (n_resamples,)
         The score on each resample's held-out rows; NaN where those rows do not define it.
+        For the optimism bootstrap, it is `resubstitution` less that resample's optimism.
     scoring, method : str
         The names of the score and of the resampling method.
     greater_is_better : bool
@@ -38,6 +42,11 @@ class AccuracyEstimate:
     classes : ndarray of shape (n_classes,), or None
     resubstitution : float or None
         For the bootstrap, the score of the model fitted and scored on all rows.
+    optimism : float or None
+        For the optimism bootstrap, what was subtracted from `resubstitution`.
+    truth : ndarray of shape (n,)
+        The labels, as positions in `classes` (-1 for none) or as numbers.
+    sample_weight : ndarray of shape (n,), or None
     n_rows, n_unlabelled : int
         The rows with a label, and those without.
     batched : bool
@@ -66,6 +75,14 @@ class AccuracyEstimate:
     batched: bool
     device: str | None
     seed: int
+    optimism: float | None = None
+    truth: np.ndarray | None = None
+    sample_weight: np.ndarray | None = None
+
+    @staticmethod
+    def upgrade(version: int, fields: Fields) -> Fields:
+        """Version 1 lacked the last three fields, which the defaults say."""
+        return fields
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the per-row arrays, ready for `json.dumps`."""
@@ -79,6 +96,8 @@ class AccuracyEstimate:
             "plan": self.plan,
             "scores": [_number(score) for score in self.scores],
             "resubstitution": _number(self.resubstitution),
+            "optimism": _number(self.optimism),
+            "weighted": self.sample_weight is not None,
             "n_rows": self.n_rows,
             "n_unlabelled": self.n_unlabelled,
             "batched": self.batched,
@@ -86,25 +105,36 @@ class AccuracyEstimate:
             "seed": self.seed,
         }
 
-    def __repr__(self) -> str:
+    def _title(self) -> str:
+        return f"{self.model}: {self.scoring} {format_score(self.score)}"
+
+    def _details(self) -> dict[str, str]:
         low, high = (format_score(end) for end in self.interval)
-        lines = [
-            f"{self.model}: {self.scoring} {format_score(self.score)}",
-            f"  95% interval    {low} to {high} ({self.interval_method})",
-            f"  method          {self.plan} on {self.n_rows:,} rows",
-        ]
+        details = {
+            "95% interval": f"{low} to {high} ({self.interval_method})",
+            "method": f"{self.plan} on {self.n_rows:,} rows",
+        }
         defined = self.scores[~np.isnan(self.scores)]
         if len(defined) > 1:
-            lines.append(
-                f"  {f'{len(self.scores):,} resamples':<15} "
+            details[f"{len(self.scores):,} resamples"] = (
                 f"{format_score(defined.min())} to {format_score(defined.max())}, "
                 f"standard deviation {format_score(defined.std(ddof=1))}"
             )
         if self.resubstitution is not None:
-            lines.append(f"  resubstitution  {format_score(self.resubstitution)}")
+            details["resubstitution"] = format_score(self.resubstitution)
+        if self.optimism is not None:
+            details["optimism"] = format_score(self.optimism)
         if self.n_unlabelled:
-            lines.append(f"  not scored      {self.n_unlabelled:,} rows with no label")
-        return "\n".join(lines)
+            details["not scored"] = f"{self.n_unlabelled:,} rows with no label"
+        return details
+
+    def __repr__(self) -> str:
+        lines = [f"  {name:<15} {text}" for name, text in self._details().items()]
+        return "\n".join([self._title(), *lines])
+
+    def _repr_html_(self) -> str:
+        notes = [f"{name}: {text}" for name, text in self._details().items()]
+        return html_summary(self._title(), notes=notes)
 
 
 @stored("model selection")
@@ -152,6 +182,8 @@ class ModelSelection:
         """The outcome in one sentence."""
         if len(self.results) == 1:
             return f"{self.best} is the only candidate."
+        if self.results[self.best].scoring == "calibration_slope":
+            return f"{self.best} has the calibration slope that is nearest to 1."
         if self.test is None:
             return (
                 f"{self.best} scores best. No significance test applies to this plan: "
@@ -188,11 +220,18 @@ class ModelSelection:
             ],
         }
 
-    def __repr__(self) -> str:
+    def _title(self) -> str:
         best = self.results[self.best]
-        shown = self.ranking[["rank", "score", "low", "high", "difference", "p_value"]]
-        table = shown.to_string(float_format=format_score, na_rep="-", index_names=False)
-        return f"{best.scoring} by {best.plan} on {best.n_rows:,} rows\n{table}\n{self.verdict}"
+        return f"{best.scoring} by {best.plan} on {best.n_rows:,} rows"
+
+    def __repr__(self) -> str:
+        table = self.ranking[_SHOWN].to_string(
+            float_format=format_score, na_rep="-", index_names=False, max_rows=_MOST_ROWS
+        )
+        return f"{self._title()}\n{table}\n{self.verdict}"
+
+    def _repr_html_(self) -> str:
+        return html_summary(self._title(), self.ranking[_SHOWN], [self.verdict])
 
 
 def format_score(value: float) -> str:

@@ -1,163 +1,228 @@
-"""The scores, computed for all resamples of a chunk at once.
+"""The scores that are a weighted mean of one value for each prediction.
 
-Each is a function of the weighted mean of one value for each held-out prediction. That one form
-gives the score of a resample, the score pooled over resamples, and an interval that rests on
-rows.
+That one form gives the score of a resample, the score that is pooled over all resamples, and an
+interval that rests on the rows. The values are computed on the device, for a whole chunk of
+resamples at once. `set_scores.py` has the scores that do not have this form.
 """
 
+from __future__ import annotations
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from gpuimpute.errors import InputError
+from gpuimpute.backend import Backend
+from gpuimpute.backend.types import NUMPY, Array, ArrayModule
+from gpuimpute.evaluation.predictions import NO_CHANCE, Predictions
+from gpuimpute.models.trees import sum_over_classes
 
-
-class HeldOut(NamedTuple):
-    """The m predictions of some resamples, ordered by resample and then by row.
-
-    Attributes
-    ----------
-    resample, row : ndarray of shape (m,)
-        `resample` counts from the first of the chunk.
-    predicted : ndarray of shape (m,)
-        Class codes, or numbers.
-    confidence : ndarray of shape (m, n_classes), or None
-        Probabilities; decision values for a classifier that has none.
-    """
-
-    resample: np.ndarray
-    row: np.ndarray
-    predicted: np.ndarray
-    confidence: np.ndarray | None
+# An AUC adds up weights as whole multiples of 1 / this, so that their order cannot matter. The
+# largest weight of a row is at most 1, so the sum over 2**26 rows fits in 63 bits.
+_WHOLE_WEIGHT = 2.0**32
+_LOG_TERMS = 11  # The next term of the series is below the rounding of a float64.
 
 
 @dataclass(frozen=True)
 class Score:
-    """One way to score predictions. Its mean value is a share that is better high, or a loss."""
+    """One way to score predictions."""
 
     name: str
-    for_classes: bool
-    is_share: bool
-    # (m,) values, already multiplied by their (m,) weights, and those weights.
-    values: Callable[[np.ndarray, HeldOut], tuple[np.ndarray, np.ndarray]]
+    for_classes: bool | None  # None if it serves classifiers and regressors alike
+    # A share lies between 0 and 1, and is better high. A loss is better low, and a slope is best at
+    # 1. Of a user's scorer it is known only that higher is better.
+    kind: Literal["share", "loss", "slope", "scorer"]
+    # What a classifier must give beside its classes. Decision values can serve as a ranking.
+    needs: Literal["nothing", "ranking", "probabilities"]
 
     @property
     def greater_is_better(self) -> bool:
-        return self.is_share or self.name == "r2"
+        return self.kind in ("share", "scorer") or self.name == "r2"
 
-    def summarize(
-        self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray, part: np.ndarray, n: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The mean value, and the target's variance, in each of `n` parts of the predictions.
-
-        `values` are already multiplied by `weights`, so that counts stay exact.
-        """
-        if self.name == "balanced_accuracy":
-            n_classes = int(truth.max(initial=0)) + 1
-            cell = part * n_classes + truth
-            recalls = _ratio(cell, values, weights, n * n_classes).reshape(n, n_classes)
-            with np.errstate(invalid="ignore"):
-                # A running sum: trailing absent classes must not change the order of additions.
-                total = np.nancumsum(recalls, axis=1)[:, -1]
-                return total / np.isfinite(recalls).sum(axis=1), np.ones(n)
-        variance = np.ones(n)
-        if self.name == "r2":
-            centred = truth - _ratio(part, truth * weights, weights, n)[part]
-            variance = _ratio(part, centred**2 * weights, weights, n)
-        return _ratio(part, values, weights, n), variance
-
-    def finish(self, mean: np.ndarray | float, variance: np.ndarray | float) -> np.ndarray:
-        """The score from the mean value and the variance of the target."""
+    def from_mean(self, mean: np.ndarray | float, variance: np.ndarray | float) -> np.ndarray:
+        """The score, from the mean of its values and the variance of the target."""
         if self.name == "rmse":
             return np.sqrt(mean)
         if self.name == "r2":
             return 1 - mean / np.where(np.greater(variance, 0), variance, np.nan)
         return np.asarray(mean)
 
-
-def _ratio(part: np.ndarray, top: np.ndarray, bottom: np.ndarray, n: int) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return np.bincount(part, top, n) / np.bincount(part, bottom, n)
-
-
-def _unweighted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return values.astype(np.float64, copy=False), np.ones(len(values))
-
-
-def _correct(truth: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
-    return _unweighted(held_out.predicted == truth)
+    def to_mean(self, score: float, variance: float) -> float:
+        """The reverse of `from_mean`, held within the values that a mean can have."""
+        if self.name == "rmse":
+            return max(score, 0.0) ** 2
+        mean = (1 - score) * variance if self.name == "r2" else score
+        if self.kind == "share":
+            return float(np.clip(mean, 0, 1))
+        return max(mean, 0.0) if self.kind == "loss" else mean
 
 
-def surprise(probabilities: np.ndarray) -> np.ndarray:
-    """Minus the logarithm, clipped where scikit-learn's `log_loss` clips it."""
-    epsilon = np.finfo(np.float64).eps
-    return -np.log(np.clip(probabilities, epsilon, 1 - epsilon))
+class Scored(NamedTuple):
+    """A chunk's m predictions, with the true label and the weight of each, on the device."""
+
+    xp: ArrayModule
+    chunk: Predictions
+    truth: Array
+    weights: Array
+
+    def weigh(self, values: Array) -> tuple[Array, Array]:
+        return values * self.weights, self.weights
 
 
-def _log_loss(truth: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
-    assert held_out.confidence is not None
-    return _unweighted(surprise(held_out.confidence[np.arange(len(truth)), truth]))
+@dataclass(frozen=True)
+class MeanScore(Score):
+    """A function of the weighted mean of one value for each prediction."""
+
+    # Returns (m,) values that are already multiplied by their weights, and those weights.
+    values: Callable[[Scored], tuple[Array, Array]]
+
+    def summarize(
+        self,
+        backend: Backend,
+        values: Array,
+        weights: Array,
+        truth: Array,
+        part: Array,
+        n_parts: int,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean value and the target's variance in each part, on the host.
+
+        The first two arrays come from `values`, and `part` says which part each entry belongs to.
+        """
+
+        def means_by(places: Array, terms: Array, size: int) -> Array:
+            sums, sizes = backend.xp.zeros(size), backend.xp.zeros(size)
+            backend.add_in_order(sums, places, terms)
+            backend.add_in_order(sizes, places, weights)
+            return sums / backend.xp.where(sizes > 0, sizes, np.nan)
+
+        variances = np.ones(n_parts)
+        if self.name == "balanced_accuracy":
+            n_classes = int(truth.max()) + 1
+            by_class = means_by(part * n_classes + truth, values, n_parts * n_classes)
+            recalls = backend.to_host(by_class).reshape(n_parts, n_classes)
+            # A running sum has one order of additions, however many absent classes follow.
+            totals, n_present = np.nancumsum(recalls, axis=1)[:, -1], np.isfinite(recalls).sum(1)
+            return totals / np.where(n_present, n_present, np.nan), variances
+        if self.name == "r2":
+            centred = truth - means_by(part, truth * weights, n_parts)[part]
+            variances = backend.to_host(means_by(part, centred * centred * weights, n_parts))
+        return backend.to_host(means_by(part, values, n_parts)), variances
 
 
-def _auc(truth: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
-    """DeLong's placements: the share of the other side that a row is ranked rightly against.
+def _correct(scored: Scored) -> tuple[Array, Array]:
+    return scored.weigh(scored.chunk.predicted == scored.truth)
 
-    Each side has half of a resample's weight, which makes their mean its AUC. Rows are ranked
-    within their own resample only, because the probabilities of different fits are not on one
-    scale. With more than two classes, each class present is set against the rest.
+
+def _squared_error(scored: Scored) -> tuple[Array, Array]:
+    misses = scored.chunk.predicted - scored.truth
+    return scored.weigh(misses * misses)
+
+
+def _absolute_error(scored: Scored) -> tuple[Array, Array]:
+    return scored.weigh(scored.xp.abs(scored.chunk.predicted - scored.truth))
+
+
+def _brier(scored: Scored) -> tuple[Array, Array]:
+    """The squared errors of all the probabilities. For two classes it is that of one of them."""
+    confidence = scored.chunk.confidence
+    assert confidence is not None
+    n_classes = confidence.shape[1]
+    misses = confidence - (scored.truth[:, None] == scored.xp.arange(n_classes))
+    return scored.weigh(sum_over_classes(misses * misses) / (2 if n_classes == 2 else 1))
+
+
+def surprise(probabilities: Array, xp: ArrayModule = NUMPY) -> Array:
+    """Minus the logarithm, with the probabilities clipped as scikit-learn's `log_loss` clips them.
+
+    A GPU's own logarithm rounds differently from a CPU's. So this sums the series
+    log(x) = 2 (z + z^3 / 3 + ...), where z = (x - 1) / (x + 1) and x has been scaled near to 1.
     """
-    assert held_out.confidence is not None
-    resample, n_classes = held_out.resample, held_out.confidence.shape[1]
-    size = np.bincount(resample)[resample]
-    total, weights, n_defined = np.zeros((3, len(truth)))
-    with np.errstate(invalid="ignore", divide="ignore"):
-        for code in range(n_classes) if n_classes > 2 else [1]:
-            positive = truth == code
-            side = 2 * resample + positive
-            n_same = np.bincount(side)[side]
-            confidence = pd.Series(held_out.confidence[:, code])
-            n_below = confidence.groupby(resample).rank() - confidence.groupby(side).rank()
-            share_below = n_below.to_numpy() / (size - n_same)
-            placement = np.where(positive, share_below, 1 - share_below)
-            defined = n_same < size
-            weight = defined * size / (2 * n_same)
-            total += np.where(defined, weight * placement, 0)
-            weights += weight
-            n_defined += defined
-        return total / n_defined, weights / n_defined
+    fractions, powers_of_two = xp.frexp(xp.clip(probabilities, NO_CHANCE, 1 - NO_CHANCE))
+    is_small = fractions < math.sqrt(0.5)
+    near_one = xp.where(is_small, 2 * fractions, fractions)
+    z = (near_one - 1) / (near_one + 1)
+    squares, series = z * z, xp.zeros_like(z)
+    for term in reversed(range(_LOG_TERMS)):
+        series = series * squares + 1 / (2 * term + 1)
+    exponents = powers_of_two.astype(np.float64) - is_small
+    result: Array = -(2 * z * series + exponents * math.log(2))
+    return result
 
 
-def _squared_error(truth: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
-    return _unweighted((held_out.predicted - truth) ** 2)
+def _log_loss(scored: Scored) -> tuple[Array, Array]:
+    xp, confidence = scored.xp, scored.chunk.confidence
+    assert confidence is not None
+    return scored.weigh(surprise(confidence[xp.arange(len(confidence)), scored.truth], xp))
 
 
-def _absolute_error(truth: np.ndarray, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
-    return _unweighted(np.abs(held_out.predicted - truth))
+def _auc(scored: Scored) -> tuple[Array, Array]:
+    """Each row's value is its placement, so that their weighted mean is the AUC (DeLong 1988).
+
+    Rows are ranked within their own resample only, because the probabilities of different fits are
+    not on one scale. With more than two classes, each class present is set against the rest.
+    """
+    xp, confidence = scored.xp, scored.chunk.confidence
+    assert confidence is not None
+    n_predictions, n_classes = confidence.shape
+    values, weights, n_defined = (xp.zeros(n_predictions) for _ in range(3))
+    for code in range(n_classes) if n_classes > 2 else [1]:
+        placements, own_weights = _placements(scored, confidence[:, code], scored.truth == code)
+        values += placements * own_weights
+        weights += own_weights
+        n_defined += own_weights > 0
+    n_defined = xp.maximum(n_defined, 1.0)
+    return values / n_defined, weights / n_defined
 
 
-SCORES = {
-    score.name: score
-    for score in (
-        Score("accuracy", True, True, _correct),
-        Score("balanced_accuracy", True, True, _correct),
-        Score("log_loss", True, False, _log_loss),
-        Score("auc", True, True, _auc),
-        Score("r2", False, False, _squared_error),
-        Score("rmse", False, False, _squared_error),
-        Score("mae", False, False, _absolute_error),
-    )
-}
+def _placements(scored: Scored, confidence: Array, is_positive: Array) -> tuple[Array, Array]:
+    """For each row, the share of the other side that it is ranked rightly against. A tie is half.
+
+    Also returns weights that give each side half of its resample's weight. They are 0 in a resample
+    that holds only one side.
+    """
+    xp, resample = scored.xp, scored.chunk.resample
+    order = xp.argsort(confidence, kind="stable")
+    order = order[xp.argsort(resample[order], kind="stable")]
+    ranked, is_positive, row_weights = confidence[order], is_positive[order], scored.weights[order]
+
+    # Find where each row's resample, and its stretch of equal values, start and stop in that order.
+    starts_a_tie = xp.ones(len(order), bool)
+    starts_a_tie[1:] = (ranked[1:] != ranked[:-1]) | (resample[1:] != resample[:-1])
+    tie = xp.cumsum(starts_a_tie)
+    first, last = (xp.searchsorted(resample, resample, side=end) for end in ("left", "right"))
+    first_tied, last_tied = (xp.searchsorted(tie, tie, side=end) for end in ("left", "right"))
+
+    # Row 0 holds the running weight of the negatives, and row 1 that of the positives.
+    whole = xp.ceil(row_weights * _WHOLE_WEIGHT).astype(np.int64)
+    running = xp.zeros((2, len(order) + 1), np.int64)
+    running[0, 1:], running[1, 1:] = xp.cumsum(whole * ~is_positive), xp.cumsum(whole * is_positive)
+    own = is_positive.astype(np.int64)
+
+    def weight_up_to(side: Array, stop: Array) -> Array:
+        weight: Array = (running[side, stop] - running[side, first]).astype(np.float64)
+        return weight
+
+    own_side, other_side = weight_up_to(own, last), weight_up_to(1 - own, last)
+    below = (weight_up_to(1 - own, first_tied) + weight_up_to(1 - own, last_tied)) / 2
+    share_below = below / xp.maximum(other_side, 1.0)
+    balance = xp.where(other_side > 0, (own_side + other_side) / (2 * own_side), 0.0)
+
+    placements, weights = xp.empty(len(order)), xp.empty(len(order))
+    placements[order] = xp.where(is_positive, share_below, 1 - share_below)
+    weights[order] = row_weights * balance
+    return placements, weights
 
 
-def choose_score(scoring: str | None, for_classes: bool) -> Score:
-    """The named score, if it is defined for this kind of label."""
-    choices = [name for name, score in SCORES.items() if score.for_classes == for_classes]
-    name = choices[0] if scoring is None else "auc" if scoring == "roc_auc" else scoring
-    if name not in choices:
-        kind = "a classifier" if for_classes else "a regressor"
-        why = f"not defined for {kind}" if name in list(SCORES) else "not known"
-        raise InputError(f"scoring={scoring!r} is {why}; choose from {', '.join(choices)}")
-    return SCORES[name]
+MEAN_SCORES = (
+    MeanScore("accuracy", True, "share", "nothing", _correct),
+    MeanScore("balanced_accuracy", True, "share", "nothing", _correct),
+    MeanScore("log_loss", True, "loss", "probabilities", _log_loss),
+    MeanScore("brier", True, "loss", "probabilities", _brier),
+    MeanScore("auc", True, "share", "ranking", _auc),
+    MeanScore("r2", False, "loss", "nothing", _squared_error),
+    MeanScore("rmse", False, "loss", "nothing", _squared_error),
+    MeanScore("mae", False, "loss", "nothing", _absolute_error),
+)

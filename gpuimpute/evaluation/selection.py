@@ -23,25 +23,34 @@ def corrected_t_test(differences: np.ndarray, test_to_train: float) -> tuple[flo
     return float(p_value), float(stdtrit(count - 1, 1 - SIGNIFICANCE / 2)) * error
 
 
+def _shortfall(result: AccuracyEstimate) -> float:
+    """A number that is lowest for the best result."""
+    if math.isnan(result.score):
+        return math.inf
+    if result.scoring == "calibration_slope":
+        return abs(result.score - 1)
+    return -result.score if result.greater_is_better else result.score
+
+
 def rank(results: dict[str, AccuracyEstimate], test_to_train: float | None) -> ModelSelection:
-    """Order the results, first come first among equals. No ratio of sizes means no test."""
-    sign = -1 if next(iter(results.values())).greater_is_better else 1
-    results = dict(sorted(results.items(), key=lambda item: sign * item[1].score))
+    """Order the results, best first. Without a ratio of sizes there is no test."""
+    results = dict(sorted(results.items(), key=lambda item: _shortfall(item[1])))
     best = next(iter(results.values()))
-    differences = {name: result.scores - best.scores for name, result in results.items()}
-    defined = ~np.isnan(best.scores)
-    if defined.sum() < 2 or len(results) < 2:
+    differences = pd.DataFrame({name: one.scores - best.scores for name, one in results.items()})
+    comparable = differences.dropna()
+    # A test of the difference between two slopes would not say which lies nearer to 1.
+    if len(comparable) < 2 or len(results) < 2 or best.scoring == "calibration_slope":
         test_to_train = None
 
     rows = []
     for name, result in results.items():
         p_value = half = centre = math.nan
         if test_to_train is not None and result is not best:
-            p_value, half = corrected_t_test(differences[name][defined], test_to_train)
-            centre = differences[name][defined].mean()
+            p_value, half = corrected_t_test(comparable[name].to_numpy(), test_to_train)
+            centre = comparable[name].mean()
         rows.append(
             {
-                "rank": 1 + sum(sign * one.score < sign * result.score for one in results.values()),
+                "rank": 1 + sum(_shortfall(one) < _shortfall(result) for one in results.values()),
                 "score": result.score,
                 "low": result.interval[0],
                 "high": result.interval[1],
@@ -53,4 +62,4 @@ def rank(results: dict[str, AccuracyEstimate], test_to_train: float | None) -> M
         )
     ranking = pd.DataFrame(rows, index=pd.Index(list(results), name="model"))
     test = None if test_to_train is None else "corrected resampled t-test"
-    return ModelSelection(results, ranking, pd.DataFrame(differences), test)
+    return ModelSelection(results, ranking, differences, test)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn import model_selection
 
+from gpuimpute.backend.types import NUMPY, Array, ArrayModule
 from gpuimpute.errors import InputError
 from gpuimpute.evaluation.plans import Resamples, ResamplingPlan
 
@@ -32,9 +33,17 @@ class ListedPlan(ResamplingPlan):
 
     splits: list[tuple[np.ndarray, np.ndarray]]
 
-    def resamples(self, start: int, stop: int) -> Resamples:
+    def resamples(self, start: int, stop: int, xp: ArrayModule = NUMPY) -> Resamples:
         train, test = zip(*self.splits[start:stop], strict=True)
-        return Resamples(self._count(train), (self._count(test) > 0) & self.labelled)
+        is_scored = (self._count(test, xp) > 0) & xp.asarray(self.labelled)
+        return Resamples(self._count(train, xp), is_scored)
+
+    def round_size(self) -> int:
+        """Folds share out the rows, so the first few splits hold out each row exactly once."""
+        n = len(self.labelled)
+        k = int(np.searchsorted(np.cumsum([len(test) for _, test in self.splits]), n)) + 1
+        rows = np.concatenate([test for _, test in self.splits[:k]])
+        return k if n == len(rows) == len(np.unique(rows)) else 1
 
     def rows(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         # The splitter's own order is kept for fitting, since some estimators depend on it.
@@ -42,21 +51,21 @@ class ListedPlan(ResamplingPlan):
         return train, np.unique(test[self.labelled[test]])
 
     def n_folds(self) -> int | None:
-        # Folds share out the rows: the first few hold out each row exactly once.
-        n = len(self.labelled)
-        k = int(np.searchsorted(np.cumsum([len(test) for _, test in self.splits]), n)) + 1
-        rows = np.concatenate([test for _, test in self.splits[:k]])
-        return k if k < n == len(rows) == len(np.unique(rows)) else None
+        n_splits = self.round_size()
+        return n_splits if 1 < n_splits < len(self.labelled) else None
 
     def holds_out_several(self) -> bool:
         return any(len(test) > 1 for _, test in self.splits)
 
-    def _count(self, lists: tuple[np.ndarray, ...]) -> np.ndarray:
+    def _count(self, lists: tuple[np.ndarray, ...], xp: ArrayModule) -> Array:
+        """Return (len(lists), n) int32: how often each list names each row."""
         n, rows = len(self.labelled), np.concatenate(lists)
         if rows.size and not 0 <= rows.min() <= rows.max() < n:
             raise InputError(f"the splits of cv must hold row numbers from 0 to {n - 1}")
         offsets = np.repeat(np.arange(len(lists)) * n, list(map(len, lists)))
-        counts = np.bincount(offsets + rows, minlength=len(lists) * n)
+        if not rows.size:  # CuPy cannot count an empty array.
+            return xp.zeros((len(lists), n), np.int32)
+        counts = xp.bincount(xp.asarray(offsets + rows), minlength=len(lists) * n)
         return counts.reshape(len(lists), n).astype(np.int32)
 
 

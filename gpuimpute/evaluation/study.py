@@ -1,116 +1,198 @@
-"""One table, one plan and one score, checked before anything is fitted."""
+"""One table, one plan of resamples and some scores, on which estimators are then measured."""
 
-import warnings
-from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
-from sklearn.base import clone, is_classifier, is_regressor
-from sklearn.pipeline import Pipeline
+from sklearn.base import clone
 
 from gpuimpute.backend import get_backend
-from gpuimpute.errors import GpuImputeWarning, InputError
-from gpuimpute.evaluation import plans, splitters
+from gpuimpute.errors import InputError
+from gpuimpute.evaluation import bootstrap, requests, splitters
 from gpuimpute.evaluation.batched import BatchedFits
-from gpuimpute.evaluation.bootstrap import blend_632, blend_632_plus
 from gpuimpute.evaluation.intervals import interval
 from gpuimpute.evaluation.looped import LoopedFits, is_ours, parts, readable_by
+from gpuimpute.evaluation.plans import BOOTSTRAPS, ResamplingPlan
 from gpuimpute.evaluation.results import AccuracyEstimate
 from gpuimpute.evaluation.running import Fits, run_plan
-from gpuimpute.evaluation.scores import SCORES, choose_score
-from gpuimpute.evaluation.totals import RunningTotals
-from gpuimpute.models.base import BatchedModel
-from gpuimpute.models.labels import read_column, read_labels
+from gpuimpute.evaluation.scoring import choose_scores
+from gpuimpute.evaluation.set_scores import Problem
+from gpuimpute.evaluation.totals import MeanTotals, Rows, Tally, mean_of_defined
+from gpuimpute.models.base import BatchedModel, read_weights
+from gpuimpute.models.labels import read_labels
 from gpuimpute.progress import warn_caller
 from gpuimpute.seeds import resolve_seed
 
-_MAX_CLASSES_NAMED = 5
-_LARGEST_TARGET = 1e70  # an interval sums the fourth powers of errors
+
+class _Tallies(NamedTuple):
+    """What one estimator's fits have scored."""
+
+    held_out: Tally  # each resample's model, on the rows that it did not train on
+    apparent: Tally | None = None  # for a bootstrap: the model of all rows, on those rows
+    # For the optimism bootstrap: each resample's model on its own sample, and on the whole table.
+    on_sample: Tally | None = None
+    on_table: Tally | None = None
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The options of `estimate_accuracy`."""
+class _Estimate(NamedTuple):
+    """One score's estimate, as the mean value and the variance that `Score.from_mean` takes."""
 
-    method: str
-    n_splits: int
-    n_repeats: int
-    stratify: bool | str
-    test_size: float
-    n_resamples: int
-    groups: Any
-    cv: Any
-    scoring: str | None
-    executor: Any
-    device: str
-    random_state: Any
-    n_jobs: int | None
-    memory: int | str | None
+    mean: float
+    variance: float
+    scores: np.ndarray  # one for each resample
+    resubstitution: float | None = None
+    optimism: float | None = None
 
 
 class Study:
     """The resamples on which each of `estimators` can then be scored."""
 
-    def __init__(self, estimators: list[Any], X: Any, y: Any, settings: Settings) -> None:
-        self.X, self.settings = X, settings
-        for_classes = _are_classifiers(estimators, settings.scoring)
-        self.score = choose_score(settings.scoring, for_classes)
-        n_rows = _count_rows(X)
+    def __init__(self, estimators: list[Any], X: Any, y: Any, request: requests.Request) -> None:
+        self.X, self.request = X, request
+        for_classes = requests.are_classifiers(estimators, request.scoring)
+        self.scores = choose_scores(request.scoring, for_classes)
+        n_rows = requests.count_rows(X)
         self.labels = read_labels(y, n_rows, as_classes=for_classes)
-        self.groups = None if settings.groups is None else _read_groups(settings.groups, n_rows)
-        self.seed = resolve_seed(settings.random_state)
-        self.plan = self._make_plan()
-        if settings.executor is not None and not hasattr(settings.executor, "submit"):
-            raise InputError("executor must have a submit method, as in concurrent.futures")
-        if settings.executor is None and settings.device not in ("auto", "cpu"):
-            get_backend(settings.device)  # An absent GPU is an error even if no estimator is ours.
-        self._check_score(estimators)
-        self._warn_of_small_classes()
+        self.groups = self.sample_weight = None
+        if request.groups is not None:
+            self.groups = requests.read_groups(request.groups, n_rows)
+        if request.sample_weight is not None:
+            self.sample_weight = read_weights(request.sample_weight, n_rows)
+        self.seed = resolve_seed(request.random_state)
+        self.plan = request.make_plan(self.labels, self.groups, self.seed)
+        self._check(estimators)
 
-    def estimate(self, estimator: Any, name: str | None = None) -> tuple[AccuracyEstimate, float]:
-        """The estimate, and the mean number of rows that a resample held out."""
-        name = name or _describe(estimator)
-        plan, executor = self.plan, self.settings.executor
+    def _check(self, estimators: list[Any]) -> None:
+        request = self.request
+        if request.executor is not None and not hasattr(request.executor, "submit"):
+            raise InputError("executor must have a submit method, as in concurrent.futures")
+        if request.executor is None and request.device not in ("auto", "cpu"):
+            get_backend(request.device)  # An absent GPU is an error even if no estimator is ours.
+        requests.check_labels(self.labels)
+        for score in self.scores.values():
+            requests.check_score(score, self.labels, self.plan)
+        for estimator in estimators:
+            requests.check_estimator(estimator, self.scores.values(), self._problem(estimator))
+            requests.warn_of_inner_splits(estimator, self.groups)
+        requests.warn_of_small_classes(self.labels, self.plan)
+
+    def estimate(
+        self, estimator: Any, name: str | None = None
+    ) -> tuple[dict[str, AccuracyEstimate], float]:
+        """Return each score's estimate, and the mean number of rows that a resample held out."""
+        name, plan, labels = name or requests.describe(estimator), self.plan, self.labels
         fits = self._fits(estimator)
+        tallies = self._run(fits, self._problem(estimator), name)
+        held_out = tallies.held_out
+        shared: dict[str, Any] = {
+            "method": plan.method,
+            "plan": plan.description,
+            "model": name,
+            "predictions": held_out.predictions.as_labels(labels),
+            "probabilities": (
+                held_out.predictions.confidence if held_out.problem.has_probabilities else None
+            ),
+            "classes": labels.classes,
+            "truth": labels.values,
+            "sample_weight": self.sample_weight,
+            "n_rows": int(plan.labelled.sum()),
+            "n_unlabelled": int((~plan.labelled).sum()),
+            "batched": isinstance(fits, BatchedFits),
+            "device": _device_of(fits.estimator) if self.request.executor is None else None,
+            "seed": self.seed,
+        }
+        results = {key: self._result(key, tallies, name, shared) for key in self.scores}
+        return results, float(held_out.sizes.mean())
+
+    def _run(self, fits: Fits, problem: Problem, name: str) -> _Tallies:
+        """Make all the fits, once, however many scores there are."""
+        plan, executor = self.plan, self.request.executor
+        backend = fits.backend if executor is None else get_backend("cpu")
+        weights = np.ones(len(self.labels.values))
+        if self.sample_weight is not None:
+            # Scaling by a power of two is exact, and keeps their sums from overflowing.
+            weights = np.ldexp(self.sample_weight, -math.frexp(self.sample_weight.max())[1])
+
+        def run(plan: ResamplingPlan, seeds: np.ndarray, *counted: Rows) -> list[Tally]:
+            tallies = [Tally(backend, problem, plan, self.scores, weights, one) for one in counted]
+            run_plan(fits, plan, tallies, seeds, executor, name)
+            return tallies
+
         seeds = np.random.default_rng([self.seed, 1]).integers(2**32, size=plan.n_resamples + 1)
-        totals = run_plan(fits, plan, self.score, seeds[1:], executor, name)
-        mean, variance = self._pool(totals)
-        resubstitution = None
-        if plan.method.startswith("bootstrap"):
-            whole = splitters.resubstitution_plan(plan.labelled)
-            fitted = run_plan(fits, whole, self.score, seeds[:1], executor, name)
-            resubstitution, variance = float(fitted.scores[0]), fitted.pooled()[1]
-            plus = plan.method.endswith("+")
-            mean = blend_632_plus(totals, fitted) if plus else blend_632(totals, fitted, name)
-        found = interval(totals, plan.method, mean, variance, self.groups)
-        if found.doubt:
-            warn_caller(f"the interval of {name} may not hold: {found.doubt}")
-        result = AccuracyEstimate(
-            score=float(self.score.finish(mean, variance)),
-            interval=(found.low, found.high),
-            interval_method=found.method,
-            scores=totals.scores,
-            scoring=self.score.name,
-            method=plan.method,
-            greater_is_better=self.score.greater_is_better,
-            plan=plan.description,
-            model=name,
-            predictions=totals.predictions(),
-            probabilities=totals.confidence() if hasattr(estimator, "predict_proba") else None,
-            classes=self.labels.classes,
-            resubstitution=resubstitution,
-            n_rows=int(plan.labelled.sum()),
-            n_unlabelled=int((~plan.labelled).sum()),
-            batched=isinstance(fits, BatchedFits),
-            device=_device_of(fits.estimator) if executor is None else None,
-            seed=self.seed,
+        if plan.method not in BOOTSTRAPS:
+            return _Tallies(*run(plan, seeds[1:], "all"))
+        counted: tuple[Rows, ...] = ("all",)
+        if plan.method == "optimism":
+            counted = ("left out", "drawn", "all")
+        held_out, *others = run(plan, seeds[1:], *counted)
+        (apparent,) = run(splitters.resubstitution_plan(plan.labelled), seeds[:1], "all")
+        return _Tallies(held_out, apparent, *others)
+
+    def _result(
+        self, key: str, tallies: _Tallies, name: str, shared: dict[str, Any]
+    ) -> AccuracyEstimate:
+        score, held_out = self.scores[key], tallies.held_out
+        totals = held_out.totals[key]
+        has_weight = (held_out.predictions.counts > 0) & (held_out.weights > 0)
+        if not has_weight.any() or (isinstance(totals, MeanTotals) and not totals.by_row[1].any()):
+            needed = "two classes" if score.name == "auc" else "a labelled row"
+            raise InputError(
+                f"no resample held out {needed}, so {score.name} is not defined; "
+                "hold out more rows, or use more resamples"
+            )
+        found = self._estimate(key, tallies, name)
+        bounds = interval(
+            totals, held_out, self.plan.method, found.mean, found.variance, self.groups
         )
-        return result, float(totals.sizes.mean())
+        if math.isnan(found.mean):
+            warn_caller(
+                f"{score.name} is not defined for {name}, and is NaN. That happens when a class is "
+                "not scored, when all predictions are equal, or when they part the classes fully"
+            )
+        elif bounds.doubt:
+            of_score = f" for {score.name}" if len(self.scores) > 1 else ""
+            warn_caller(f"the interval of {name}{of_score} may not hold: {bounds.doubt}")
+        return AccuracyEstimate(
+            score=float(score.from_mean(found.mean, found.variance)),
+            interval=(bounds.low, bounds.high),
+            interval_method=bounds.method,
+            scores=found.scores,
+            scoring=score.name,
+            greater_is_better=score.greater_is_better,
+            resubstitution=found.resubstitution,
+            optimism=found.optimism,
+            **shared,
+        )
+
+    def _estimate(self, key: str, tallies: _Tallies, name: str) -> _Estimate:
+        """Combine one score's totals as the plan's method asks."""
+        held_out, method = tallies.held_out.totals[key], self.plan.method
+        if tallies.apparent is None:
+            return _Estimate(*held_out.pooled(), held_out.scores)
+        apparent = tallies.apparent.totals[key]
+        resubstitution, variance = float(apparent.scores[0]), apparent.pooled()[1]
+
+        if method == "bootstrap632+":
+            assert isinstance(held_out, MeanTotals) and isinstance(apparent, MeanTotals)
+            mean = bootstrap.blend_632_plus(held_out, apparent, tallies.apparent)
+            return _Estimate(mean, variance, held_out.scores, resubstitution)
+        if method == "bootstrap632":
+            bootstrap.warn_if_memorising(held_out, apparent, name, ".632")
+            mean = bootstrap.blend_632(held_out, apparent)
+            return _Estimate(mean, variance, held_out.scores, resubstitution)
+
+        # The optimism is how much better a model scores on its own sample than on the table.
+        assert tallies.on_sample is not None and tallies.on_table is not None
+        bootstrap.warn_if_memorising(held_out, apparent, name, "optimism")
+        optimisms = tallies.on_sample.totals[key].scores - tallies.on_table.totals[key].scores
+        optimism = mean_of_defined(optimisms)
+        mean = apparent.score.to_mean(resubstitution - optimism, variance)
+        return _Estimate(mean, variance, resubstitution - optimisms, resubstitution, optimism)
 
     def test_to_train(self, n_held_out: float) -> float | None:
-        """The ratio of sizes for the corrected t-test; None for a plan that it does not fit."""
+        """The ratio of sizes for the corrected t-test, or None for a plan that it does not fit."""
         if not self.plan.has_t_test or n_held_out <= 1:
             return None
         n_train = self.plan.labelled.sum() - n_held_out
@@ -118,143 +200,29 @@ class Study:
             n_train = np.mean([self.plan.labelled[train].sum() for train, _ in self.plan.splits])
         return float(n_held_out / n_train)
 
-    def _make_plan(self) -> plans.ResamplingPlan:
-        settings, labels = self.settings, self.labels
-        if settings.cv is not None and settings.method != "kfold":
-            raise InputError(f"cv and method={settings.method!r} both choose the splits; give one")
-        if settings.cv is not None and not isinstance(settings.cv, Integral):
-            if settings.n_repeats != 1:
-                raise InputError("n_repeats does not apply to cv; pass a repeated splitter")
-            return splitters.list_plan(settings.cv, labels.values, labels.labelled, self.groups)
-        return plans.draw_plan(
-            settings.method,
-            labels.labelled,
-            labels.values if labels.n_classes else None,
-            self.groups,
-            n_splits=settings.n_splits if settings.cv is None else int(settings.cv),
-            n_repeats=settings.n_repeats,
-            stratify=settings.stratify,
-            test_size=settings.test_size,
-            n_resamples=settings.n_resamples,
-            seed=self.seed,
-        )
-
-    def _check_score(self, estimators: list[Any]) -> None:
-        name, plan = self.score.name, self.plan
-        if self.labels.n_classes == 1:
-            only = self.labels.decode(np.flatnonzero(plan.labelled)[:1]).tolist()[0]
-            raise InputError(f"y has only one class, {only!r}, so there is nothing to predict")
-        largest = np.nanmax(np.abs(self.labels.values))
-        if largest and not 1 / _LARGEST_TARGET < largest < _LARGEST_TARGET:
-            raise InputError(
-                f"y's values reach {largest:.3g}, and powers of such errors do not fit in float64; "
-                "rescale y"
-            )
-        if name == "r2" and np.nanmin(self.labels.values) == np.nanmax(self.labels.values):
-            raise InputError("y is constant, so r2 is not defined; use scoring 'rmse' or 'mae'")
-        if plan.method == "bootstrap632+" and name in ("auc", "balanced_accuracy"):
-            raise InputError(
-                f"the .632+ rule needs a loss for each row, which {name} does not have; "
-                "use the method 'kfold' or 'bootstrap632', or another score"
-            )
-        if name == "auc" and not plan.holds_out_several():
-            raise InputError(
-                f"auc compares rows within a resample, but {plan.description} holds out one row "
-                "at a time; use k-fold with fewer folds, or another score"
-            )
-        needs = {"log_loss": ["predict_proba"], "auc": ["predict_proba", "decision_function"]}
-        for estimator in estimators:
-            if name in needs and not any(hasattr(estimator, one) for one in needs[name]):
-                raise InputError(
-                    f"{name} needs {' or '.join(needs[name])}, which {_describe(estimator)} lacks; "
-                    "use scoring 'accuracy' or 'balanced_accuracy'"
-                )
-
-    def _warn_of_small_classes(self) -> None:
-        n_folds = self.plan.n_folds()
-        if self.labels.classes is None or n_folds is None:
-            return
-        sizes = np.bincount(self.labels.values[self.plan.labelled])
-        small = np.flatnonzero(sizes < n_folds)
-        if not len(small):
-            return
-        classes = self.labels.classes.tolist()
-        named = ", ".join(f"{classes[k]!r} ({sizes[k]})" for k in small[:_MAX_CLASSES_NAMED])
-        if len(small) > _MAX_CLASSES_NAMED:
-            named += f" and {len(small) - _MAX_CLASSES_NAMED} more"
-        warnings.warn(
-            f"{'a class has' if len(small) == 1 else 'some classes have'} fewer rows than the "
-            f"{n_folds} folds: {named}. Some folds hold out none of them, so the estimate says "
-            "little about them; use fewer folds, or merge rare classes",
-            GpuImputeWarning,
-            stacklevel=5,
-        )
+    def _problem(self, estimator: Any) -> Problem:
+        has_probabilities = hasattr(estimator, "predict_proba")
+        return Problem(self.X, self.labels, self.sample_weight is not None, has_probabilities)
 
     def _fits(self, estimator: Any) -> Fits:
         estimator = clone(estimator, safe=False)
         for part in filter(is_ours, parts(estimator)):
             for option, unset in (("device", "auto"), ("n_jobs", None), ("memory", None)):
-                if getattr(self.settings, option) != unset and hasattr(part, option):
-                    setattr(part, option, getattr(self.settings, option))
+                if getattr(self.request, option) != unset and hasattr(part, option):
+                    setattr(part, option, getattr(self.request, option))
             if getattr(part, "random_state", None) is not None:
                 # A generator would give each chunk, or each worker, other numbers.
                 part.random_state = resolve_seed(part.random_state)
         # A user's subclass may fit in its own way, so only our own classes are batched.
         if isinstance(estimator, BatchedModel) and is_ours(estimator):
-            return BatchedFits(estimator, self.X, self.labels)
+            return BatchedFits(estimator, self.X, self.labels, self.sample_weight)
+        with_decisions = any(
+            score.needs == "ranking" or score.kind == "scorer" for score in self.scores.values()
+        )
         X = readable_by(estimator, self.X)
-        return LoopedFits(estimator, X, self.labels, self.groups, self.score.name == "auc")
-
-    def _pool(self, totals: RunningTotals) -> tuple[float, float]:
-        if not totals.weights.any():
-            needed = "two classes" if self.score.name == "auc" else "a labelled row"
-            raise InputError(
-                f"no resample held out {needed}, so {self.score.name} is not defined; "
-                "hold out more rows, or use more resamples"
-            )
-        return totals.pooled()
-
-
-def _are_classifiers(estimators: list[Any], scoring: str | None) -> bool:
-    kinds = set()
-    for estimator in estimators:
-        if isinstance(estimator, type):
-            raise InputError(f"pass an estimator, {estimator.__name__}(), and not its class")
-        if not (hasattr(estimator, "fit") and hasattr(estimator, "predict")):
-            raise InputError(
-                f"{_describe(estimator)} cannot both fit and predict; pass a classifier, a "
-                "regressor, or a pipeline that ends in one"
-            )
-        tagged = hasattr(estimator, "__sklearn_tags__")
-        if tagged and (is_classifier(estimator) or is_regressor(estimator)):
-            kinds.add(is_classifier(estimator))
-        else:
-            kinds.add(scoring not in SCORES or SCORES[scoring].for_classes)
-    if len(kinds) > 1:
-        raise InputError("the candidates mix classifiers and regressors, which share no score")
-    return kinds.pop()
-
-
-def _count_rows(X: Any) -> int:
-    if isinstance(X, list | tuple):
-        return len(X)
-    shape: Any = getattr(X, "shape", ())
-    if not len(shape) or not isinstance(shape[0], Integral):
-        raise InputError(f"X is a {type(X).__name__}; pass an array or a data frame held in memory")
-    return int(shape[0])
-
-
-def _read_groups(groups: Any, n_rows: int) -> np.ndarray:
-    codes, _ = pd.factorize(read_column(groups, n_rows, "groups"), sort=True)
-    if (codes < 0).any():
-        raise InputError(f"groups has no value in row {np.argmax(codes < 0)}; give each row one")
-    return codes
-
-
-def _describe(estimator: Any) -> str:
-    if isinstance(estimator, Pipeline):
-        return " + ".join(_describe(step) for _, step in estimator.steps if hasattr(step, "fit"))
-    return type(estimator).__name__
+        return LoopedFits(
+            estimator, X, self.labels, self.groups, self.sample_weight, with_decisions
+        )
 
 
 def _device_of(estimator: Any) -> str | None:

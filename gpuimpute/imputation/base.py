@@ -18,6 +18,7 @@ from gpuimpute.backend import Backend
 from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.base_engine import BaseEngine
+from gpuimpute.imputation.checking import ModelCheck
 from gpuimpute.imputation.effort import effort_named
 from gpuimpute.imputation.explaining.calibration import Calibration
 from gpuimpute.imputation.explaining.explanation import Explanation, FittedFacts
@@ -35,6 +36,7 @@ from gpuimpute.imputation.methods import (
     FittedMethod,
     error_tables,
     fit_method,
+    hidden_counts,
     without_trial,
 )
 from gpuimpute.imputation.roles import Description
@@ -127,7 +129,7 @@ class Engine(BaseEngine, SharedParameters):
 
     stored_attributes = (
         *BaseEngine.stored_attributes,
-        *("indicated_", "stages_", "forest_", "errors_", "history_", "unlike_"),
+        *("indicated_", "stages_", "forest_", "errors_", "history_", "unlike_", "n_hidden_"),
     )
     _states_errors = True  # if nobody can read `errors_`, the rough fix needs no trial
     _explains = False  # `calibration_` is needed, even if no model is kept
@@ -235,6 +237,31 @@ class Engine(BaseEngine, SharedParameters):
         result = (self._new_rows if is_records(filled.table) else as_table)(filled.table)
         return Explanation(facts, table, filled.table, result.select(range(table.n_columns)))
 
+    def check(self, X: TableLike) -> pd.DataFrame:
+        """Measure the stored model on new rows, by hiding some of their observed cells.
+
+        Returns a row for each column that the imputer fills. `error` is measured on `X`, and
+        `fitted_error` was measured in the fit. `baseline_error` is that of the fitted median or
+        mode on `X`. `holds` is False if the error has risen by more than chance can explain.
+        `metric` names the error, and `n_hidden` counts the cells behind it. A warning names the
+        columns that could not be checked, for which one of the two errors is NaN.
+        """
+        found = self.measure(X)
+        dates = [column.name for column in self.schema_.modelled if column.kind == "datetime"]
+        unchecked = found["error"].isna() & found["fitted_error"].notna() & ~found.index.isin(dates)
+        if unchecked.any():
+            names = listed(list(found.index[unchecked]))
+            warn_caller(f"Not checked, because the new rows have too few values to hide: {names}")
+        return found
+
+    def measure(self, X: TableLike) -> pd.DataFrame:
+        """`check`, without its warning."""
+        self._require_fitted()
+        table, backend = self._new_rows(X), self._backend()
+        align(table, self.schema_)  # An absent column is an error even if there are no rows.
+        check = ModelCheck(self.description_, self._stages_on(backend), backend, self.seed_)
+        return check.run(table, self.errors_, self.n_hidden_)
+
     @staticmethod
     def upgrade(version: int, stored: Fields) -> Fields:
         """Version 1 kept the parts of `description_` apart, and 2 had no `calibration_`."""
@@ -245,6 +272,7 @@ class Engine(BaseEngine, SharedParameters):
         if "errors_" in stored:
             stored.setdefault("calibration_", None)
             stored.setdefault("unlike_", stored["errors_"]["error"].rename("unlike") * np.nan)
+            stored.setdefault("n_hidden_", stored["errors_"]["error"].rename("n_hidden") * np.nan)
         return stored
 
     def after_loading(self) -> None:
@@ -253,6 +281,7 @@ class Engine(BaseEngine, SharedParameters):
             checks.check_type(self.calibration_, Calibration)
             self.calibration_.check(self.description_)
         self.errors_.index = self.unlike_.index = self.description_.filled_names
+        self.n_hidden_.index = self.errors_.index
         self.history_.index.name = "pass"
 
     def _require_fitted(self) -> None:
@@ -382,6 +411,7 @@ class Engine(BaseEngine, SharedParameters):
             self.calibration_ = Calibration.of(fitted.trial, fitted.held_out, fitted.stages)
         self.n_iter_ = fitted.n_iter
         self.errors_, self.unlike_ = error_tables(description, fitted, gap_counts)
+        self.n_hidden_ = hidden_counts(description, fitted)
         if self.time is None and len(fitted.stages) > 1 + (rows.censored is not None):
             with backend.stage("inspect"):
                 self._suggest_time(description.rules.view(table, schema))

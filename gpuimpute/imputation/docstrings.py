@@ -51,6 +51,8 @@ errors_ : DataFrame
     With `time` it is beside a line's, and has its range and the longest gap that was tested.
 unlike_ : Series
     The share of each column's gaps in rows unlike any that have it. Their error is not known.
+n_hidden_ : Series
+    The effective number of hidden cells behind each error, which `check` needs.
 history_ : DataFrame
     The trial's error after each pass, where the rough fix's is 1.
 schema_ : Schema

@@ -133,3 +133,12 @@ def error_tables(
 def baseline_name(errors: pd.DataFrame) -> str:
     """What the `baseline_error` of an imputer's `errors_` is the error of."""
     return "a line between neighbours" if "error_low" in errors else "the median or mode"
+
+
+def hidden_counts(description: Description, fitted: FittedMethod) -> pd.Series:
+    """Return `n_hidden_`: the hidden cells behind each error, as Kish's effective sample size."""
+    cells, n_columns = fitted.held_out, description.layout.n_columns
+    sums, squares = (np.bincount(cells.columns, cells.weights**k, n_columns) for k in (1, 2))
+    counts = np.rint(sums**2 / np.where(squares > 0, squares, 1.0))
+    filled = list(description.filled_columns)
+    return pd.Series(counts[filled], description.filled_names, float, "n_hidden")

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from gpuimpute.errors import InputError
 from gpuimpute.imputation.base import Engine
 from gpuimpute.imputation.filling import INDICATOR
+from gpuimpute.imputation.unfamiliar import warn_of_unfamiliar_rows
 from gpuimpute.table import Table, TableLike, align, as_table
 from gpuimpute.table.containers import as_frame
 from gpuimpute.tags import Fields
@@ -51,6 +52,7 @@ class Imputer(TransformerMixin, BaseEstimator, Engine, auto_wrap_output_keys=Non
             gap_counts = table.gap_counts()[align(table, self.schema_)]
             self._roles.warn_of_skipped(self.schema_, gap_counts)
         filled.warn()
+        warn_of_unfamiliar_rows(self.description_, table, "imputer.check(X)")
         return self._as_output(table, filled.table)
 
     def __setstate__(self, state: Fields) -> None:  # from the first release, or of a subclass

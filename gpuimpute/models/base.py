@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
@@ -61,15 +62,17 @@ class BatchedModel(BaseEstimator, ABC):
     def _fit_predict(
         self,
         data: TrainingSet,
-        weights: np.ndarray,
+        weights: Array,
+        unit: float,
         seeds: np.ndarray,
-        fits: np.ndarray,
-        rows: np.ndarray,
-    ) -> np.ndarray:
+        fits: Array,
+        rows: Array,
+    ) -> Array:
         """Fit a model to each row of (r, n) int32 `weights`, and answer m queries.
 
-        Query i is row `rows[i]` for model `fits[i]`; `fits` is ascending. Returns (m, n_classes)
-        probabilities or (m, 1) numbers. All these arrays are on the host.
+        A weight of `unit` stands for one row. Query i is row `rows[i]` for model `fits[i]`, and
+        `fits` is ascending. Returns (m, n_classes) probabilities or (m, 1) numbers. Only `seeds`
+        is on the host.
         """
 
     @abstractmethod
@@ -78,7 +81,7 @@ class BatchedModel(BaseEstimator, ABC):
 
     @abstractmethod
     def _predict_one(self, backend: Backend, values: Array) -> np.ndarray:
-        """The fitted model's answers for (m, p) encoded `values`, as in `_fit_predict`."""
+        """The fitted model's answers for (m, p) encoded `values`, on the host."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to a table of shape (n, p), which may have text and gaps, and labels (n,).
@@ -95,7 +98,7 @@ class BatchedModel(BaseEstimator, ABC):
             )
         self._check_job(labels)
         data = self._load(table, labels)
-        weights, unit = _whole_weights(sample_weight, table.n_rows)
+        weights, unit = whole_weights(sample_weight, table.n_rows)
         self.schema_, self.device_ = data.schema, data.backend.name
         self.n_features_in_ = table.n_columns
         self.__dict__.pop("feature_names_in_", None)
@@ -196,17 +199,28 @@ def _report_skipped(schema: Schema) -> None:
         )
 
 
-def _whole_weights(sample_weight: Any, n_rows: int) -> tuple[np.ndarray, float]:
+def read_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+    """Check a user's weights, and return them as (n,) float64 on the host."""
+    if isinstance(sample_weight, Real):
+        sample_weight = np.full(n_rows, sample_weight)
+    given = read_column(sample_weight, n_rows, "sample_weight")
+    weights = pd.to_numeric(pd.Series(given), errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    is_valid = np.isfinite(weights) & (weights >= 0)
+    if not is_valid.all():
+        row = int(is_valid.argmin())
+        raise InputError(
+            f"sample_weight must be finite and not negative, but row {row} holds {given[row]}"
+        )
+    if not weights.any():
+        raise InputError("sample_weight is zero for every row; give some a non-zero weight")
+    return weights
+
+
+def whole_weights(sample_weight: Any, n_rows: int) -> tuple[np.ndarray, float]:
     """(n,) int32 weights, which sum exactly in any order, and the weight that stands for a row."""
     if sample_weight is None:
         return np.ones(n_rows, np.int32), 1.0
-    if isinstance(sample_weight, Real):
-        sample_weight = np.full(n_rows, sample_weight)
-    weights = read_column(sample_weight, n_rows, "sample_weight").astype(np.float64)
-    if not (np.isfinite(weights) & (weights >= 0)).all():
-        raise InputError("sample_weight must be finite and not negative")
-    if not weights.any():
-        raise InputError("sample_weight is zero for every row; give some a non-zero weight")
+    weights = read_weights(sample_weight, n_rows)
     total = min(max(_TOTAL_WEIGHT, _WEIGHT_OF_A_ROW * n_rows), MAX_WEIGHT - n_rows)
     if (weights == np.rint(weights)).all() and weights.sum() <= total:
         return weights.astype(np.int32), 1.0

@@ -91,13 +91,15 @@ class NaiveBayes(Classifier, BatchedModel):
     def _fit_predict(
         self,
         data: TrainingSet,
-        weights: np.ndarray,
+        weights: Array,
+        unit: float,
         seeds: np.ndarray,
-        fits: np.ndarray,
-        rows: np.ndarray,
-    ) -> np.ndarray:
-        tables = self._learn(data, weights, 1.0)
-        return _posteriors(data.backend, data.schema, tables, data.inputs, fits, rows)
+        fits: Array,
+        rows: Array,
+    ) -> Array:
+        tables = self._learn(data, weights, unit)
+        found = _posteriors(data.backend, data.schema, tables, data.inputs, fits, rows)
+        return data.backend.to_device(found)
 
     def _fit_one(self, data: TrainingSet, weights: np.ndarray, unit: float) -> None:
         self.tables_ = tuple(self._learn(data, weights, unit))  # a pickle then names no class
@@ -109,16 +111,21 @@ class NaiveBayes(Classifier, BatchedModel):
 
     def _learn(self, data: TrainingSet, weights: np.ndarray, unit: float) -> _Tables:
         backend, runs = data.backend, _class_runs(data.labels)
+        weights = backend.to_device(weights)
         with backend.stage("count"):
             sums = backend.sum_by_class(
                 data.inputs,
                 _level_starts(data.schema),
                 ClassRuns(*map(backend.to_device, runs)),
-                backend.to_device(weights),
+                weights,
             )
             moments, counts = map(backend.to_host, sums)
-        class_starts = runs.starts[runs.first_run[:-1]]
-        sizes = np.add.reduceat(weights[:, runs.rows], class_starts, axis=1)
+        # The rows are sorted by class, so a running sum gives the weight of each class.
+        running = backend.xp.cumsum(
+            weights[:, backend.to_device(runs.rows)], axis=1, dtype=np.int32
+        )
+        class_ends = backend.to_device(runs.starts[runs.first_run[1:]] - 1)
+        sizes = np.diff(backend.to_host(running[:, class_ends]), axis=1, prepend=0)
         with np.errstate(divide="ignore"):
             log_priors = np.log(sizes / sizes.sum(axis=1, keepdims=True))
         return _Tables(
@@ -181,13 +188,14 @@ def _posteriors(
     schema: Schema,
     tables: _Tables,
     values: Array,
-    fits: np.ndarray,
-    rows: np.ndarray,
+    fits: Array,
+    rows: Array,
 ) -> np.ndarray:
+    """Return probabilities on the host, whose exponentials are the same for either device."""
     with backend.stage("predict"):
         arrays = (tables.gaussians, tables.log_shares, fits.astype(np.int32), rows.astype(np.int32))
         found = backend.log_likelihood(
             values, _level_starts(schema), *map(backend.to_device, arrays)
         )
-        joint = backend.to_host(found) + tables.log_priors[fits]
+        joint = backend.to_host(found) + tables.log_priors[backend.to_host(backend.to_device(fits))]
     return softmax(joint, axis=1) if len(joint) else joint

@@ -102,18 +102,21 @@ class TreeModel(BatchedModel):
     def _fit_predict(
         self,
         data: TrainingSet,
-        weights: np.ndarray,
+        weights: Array,
+        unit: float,
         seeds: np.ndarray,
-        fits: np.ndarray,
-        rows: np.ndarray,
-    ) -> np.ndarray:
-        forest = self._grow(data, self._batch(data, weights, seeds, 1.0), 1.0)
-        offsets = np.searchsorted(fits, np.arange(len(weights) + 1))
+        fits: Array,
+        rows: Array,
+    ) -> Array:
+        backend, xp = data.backend, data.backend.xp
+        forest = self._grow(data, self._batch(data, weights, seeds, unit), unit)
+        offsets = backend.to_host(xp.searchsorted(fits, xp.arange(len(weights) + 1)))
         target = target_column(data.labels)
-        found = answers(data.backend, forest, data.inputs, rows, offsets, target)
-        silent = np.isnan(found[:, 0])
+        found = _answers_on_device(backend, forest, data.inputs, rows, offsets, target)
+        silent = xp.isnan(found)
         if silent.any():
-            found[silent] = _priors(data.labels, weights)[fits[silent]]
+            priors = backend.to_device(_priors(data.labels, backend.to_host(weights)))
+            found = xp.where(silent, priors[fits], found)
         return found
 
     def _fit_one(self, data: TrainingSet, weights: np.ndarray, unit: float) -> None:
@@ -151,16 +154,36 @@ def answers(
     out_of_bag: Batch | None = None,
 ) -> np.ndarray:
     """`Backend.predict` on the host, as probabilities or in the target's units; NaN if none."""
+    on_device = backend.to_device(rows.astype(np.int32))
+    found = _answers_on_device(backend, forest, bins, on_device, offsets, target, out_of_bag)
+    return backend.to_host(found)
+
+
+def _answers_on_device(
+    backend: Backend,
+    forest: Forest,
+    bins: Array,
+    rows: Array,
+    offsets: Any,
+    target: Column,
+    out_of_bag: Batch | None = None,
+) -> Array:
     with backend.stage("predict"):
-        on_device = backend.to_device(rows.astype(np.int32))
+        rows = rows.astype(np.int32, copy=False)
         offsets, width = np.asarray(offsets, np.int64), max(len(target.levels), 1)
-        found = backend.to_host(
-            backend.predict(forest, bins, on_device, offsets, width, out_of_bag)
-        )
+        found = backend.predict(forest, bins, rows, offsets, width, out_of_bag)
     if target.levels:
         # Leaves hold float32 shares, whose sum is 1 only to that precision.
-        return found / found.sum(axis=1, keepdims=True)
+        return found / sum_over_classes(found)[:, None]
     return found / target.factor + target.offset
+
+
+def sum_over_classes(values: Array) -> Array:
+    """Add up each row of (m, n_classes) `values` from left to right, as a GPU's `sum` would not."""
+    totals: Array = values[:, 0].copy()
+    for code in range(1, values.shape[1]):
+        totals += values[:, code]
+    return totals
 
 
 def _priors(labels: Labels, weights: np.ndarray) -> np.ndarray:

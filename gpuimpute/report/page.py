@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a fill or an evaluation, with the verdict first."""
+"""One self-contained HTML page about a fill, with the verdict first."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from matplotlib.figure import Figure
 
 from gpuimpute._version import __version__
 from gpuimpute.backend import get_backend
-from gpuimpute.evaluation.results import AccuracyEstimate, ModelSelection, format_score
 from gpuimpute.imputation.methods import NOTABLY_UNLIKE, baseline_name
 from gpuimpute.io import access
 from gpuimpute.proximity.tools import proximity_map
@@ -232,40 +231,6 @@ def _map(table: Table, completed: Table, imputer: Any) -> Section:
         f"{some} of the filled table. Filled rows that lie apart have few complete rows like them.",
         tables.draw_map(points, np.where(touched, "has a fill", "as observed")),
     )
-
-
-def evaluate_report(path: Any, result: AccuracyEstimate | ModelSelection) -> None:
-    """Write a page on what `estimate_accuracy` or `select_model` returned."""
-    named = scores.named_estimates(result)
-    name, best = next(iter(named.items()))
-    scoring, (low, high) = best.scoring.replace("_", " "), map(format_score, best.interval)
-    verdict = [
-        f"On new rows, expect {visible(name)} to score {format_score(best.score)} in {scoring} "
-        f"(95% interval {low} to {high}).",
-        f"Measured by {best.plan} on {count(best.n_rows, 'row')}.",
-    ]
-    rows = [
-        {
-            "model": visible(name),
-            scoring: format_score(estimate.score),
-            "95% interval": " to ".join(map(format_score, estimate.interval)),
-        }
-        for name, estimate in named.items()
-    ]
-    if isinstance(result, ModelSelection) and len(named) > 1:
-        verdict.insert(1, visible(result.verdict))
-        for row, rank in zip(rows, result.ranking.itertuples(), strict=True):
-            row["against the best"] = "" if row is rows[0] else format_score(rank.difference)
-            row["p"] = "" if np.isnan(rank.p_value) else f"{rank.p_value:.2g}"
-    if best.n_unlabelled:
-        verdict.append(f"Not scored, for want of a label: {count(best.n_unlabelled, 'row')}.")
-    text = (
-        f"Intervals: {best.interval_method}. They rest on the rows, so repeating the splits does "
-        "not shrink them. They hold for new rows that come from the same source."
-    )
-    section = Section("Estimates", text, scores.plot_accuracy(result), rows, list(rows[0])[1:])
-    footer = f"Seed {best.seed}" + (f", on {best.device}." if best.device else ".")
-    write_page(path, "Evaluation report", verdict, [section], footer)
 
 
 def _embed(figure: Figure) -> str:

@@ -98,6 +98,17 @@ def plot_passes(imputer: Any) -> Figure:
     return figure
 
 
+def split_by_score(result: Any) -> list[Any]:
+    """The results of a run with several scores, or a list of the one `result` of any other."""
+    parts = list(result.values()) if isinstance(result, dict) else []
+    if parts and all(isinstance(part, ModelSelection) for part in parts):
+        return parts
+    if parts and all(isinstance(part, AccuracyEstimate) for part in parts):
+        is_one_run = all(part.predictions is parts[0].predictions for part in parts)
+        return parts if is_one_run else [result]
+    return [result]
+
+
 def named_estimates(result: Any) -> dict[Any, AccuracyEstimate]:
     if isinstance(result, AccuracyEstimate):
         return {result.model: result}
@@ -138,6 +149,9 @@ def plot_accuracy(result: Any) -> Figure:
         )
     canvas.label_rows(axis, named)
     better = "higher" if estimate.greater_is_better else "lower"
+    if estimate.scoring == "calibration_slope":
+        better = "nearer to 1"
+        axis.axvline(1, color=GREY, linestyle=":")
     axis.set_xlabel(f"{estimate.scoring.replace('_', ' ')} ({better} is better)", **AS_TYPED)
     canvas.legend(figure, [point, bar, dots], ["estimate", "95% interval", "one resample"])
     return figure

@@ -85,3 +85,36 @@ def test_a_foreign_model_is_refused(command):
     Path("m").write_bytes(b"not a model")
     assert command("apply m penguins.csv -o out.csv -q", status=2).err.count("\n") == 1
     assert "is also MODEL" in command("apply m penguins.csv -o m", status=2).err
+
+
+@pytest.fixture
+def heavier(apply):
+    """The penguins, after their scales were changed from grams to ounces."""
+    table = pd.read_csv("penguins.csv")
+    return table.assign(body_mass_g=table["body_mass_g"] // 28).to_csv(index=False)
+
+
+def test_without_a_check_the_errors_are_labelled_as_those_of_the_fit(apply, heavier):
+    result = apply(heavier)
+    assert "fit's error" in result.out and "pass --check" in result.out
+    assert "'body_mass_g' (up to 100%) lie outside" in result.err
+    summary = apply(heavier, "--json --strict").summary
+    assert (summary["errors_from"], summary["holds"]) == ("fit", None)
+
+
+def test_a_check_shows_both_errors_and_equals_that_of_python(apply, heavier):
+    result = apply(heavier, "--check --json --memory 64KB")
+    expected = gi.load("m").check(pd.read_csv("new.csv")).loc["body_mass_g"]
+    for key in ("error", "fitted_error", "baseline_error", "holds"):
+        assert result.column("body_mass_g")[key] == expected[key]
+    assert result.summary["holds"] is False and "no longer holds" in result.summary["warnings"][0]
+    assert "no longer holds for: body_mass_g" in apply(heavier, "--report page.html").out
+    assert "no longer holds" in Path("page.html").read_text()
+
+
+def test_a_strict_run_fails_before_writing_only_if_the_model_is_stale(apply, heavier):
+    error = apply(heavier, "--check --strict --mask mask.csv --report page.html", status=2).err
+    assert "'body_mass_g'" in error and "Nothing was written" in error
+    assert not any(Path(name).exists() for name in ("out.csv", "mask.csv", "page.html"))
+    assert "The model holds" in apply(Path("penguins.csv").read_text(), "--check --strict").out
+    assert "could not be checked" in apply(HEADER + "Adelie,,39,,,3700,\n", "--check").out

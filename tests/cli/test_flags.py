@@ -76,7 +76,11 @@ def test_whatever_is_passed_on_is_taken_by_every_method_and_by_draws():
 def test_lower_layers_spell_no_flag_and_mention_only_real_ones(command):
     text = "".join(path.read_text() for path in BELOW_THE_COMMAND)
     assert re.findall(r"--[a-z]+", text) == []
-    offered = set(re.findall(r"--(?:no-)?([a-z-]+)", command("impute --help").out))
+    offered = set(
+        re.findall(
+            r"--(?:no-)?([a-z-]+)", command("impute --help").out + command("apply --help").out
+        )
+    )
     mentioned = {name.replace("_", "-") for name in re.findall(r"mention\(.(\w+)['\"]", text)}
     assert "skip-rows" in mentioned
     assert mentioned <= offered

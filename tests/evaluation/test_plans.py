@@ -25,7 +25,7 @@ def test_any_range_gives_the_same_resamples(method):
     pieces = [drawn.resamples(start, min(start + 3, drawn.n_resamples)).train for start in starts]
     train, test = whole(drawn)
     np.testing.assert_array_equal(np.concatenate(pieces), train)
-    np.testing.assert_array_equal(test, train == 0)
+    np.testing.assert_array_equal(test, (train == 0) | (method == "optimism"))
     assert len(np.unique(train, axis=0)) == len(train)
 
 

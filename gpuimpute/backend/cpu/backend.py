@@ -148,6 +148,9 @@ class CpuBackend(Backend):
     def prune(self, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:
         return prune.prune(self.threads, forest, n_classes, rule)
 
+    def add_in_order(self, totals: Array, places: Array, values: Array) -> None:
+        np.add.at(totals, places, values)
+
     def sum_by_class(
         self, values: Array, level_starts: np.ndarray, runs: ClassRuns, weights: Array
     ) -> tuple[Array, Array]:

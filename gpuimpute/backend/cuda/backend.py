@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cuda import bayes, boost, draws, floats, grow, neighbours, prune, route
+from gpuimpute.backend.cuda import bayes, boost, draws, floats, grow, neighbours, prune, route, sums
 from gpuimpute.backend.cuda import mixture as mixtures
 from gpuimpute.backend.cuda.launcher import Kernels
 from gpuimpute.backend.types import (
@@ -238,6 +238,10 @@ class CudaBackend(Backend):
     @unbatched
     def prune(self, forest: Forest, n_classes: int, rule: Pruning) -> tuple[Array, Array]:
         return prune.prune(self.kernels, forest, n_classes, rule)
+
+    @unbatched
+    def add_in_order(self, totals: Array, places: Array, values: Array) -> None:
+        sums.add_in_order(self.kernels, totals, places, values)
 
     @unbatched
     def sum_by_class(

@@ -150,12 +150,12 @@ class KindsLearner(Learner):
 
     def tune(self, trial: Trial) -> None:
         state, names = trial.state, trial.method_names()
-        state.overrides.append(self._as_written(state, state.finish()[0]))
+        state.overrides.append(self.as_written(state, state.finish()[0]))
         # The rough fix and the baseline, too, are what they would write under these rules.
-        rough = trial.at_hidden(self._as_written(state, state.estimates[ROUGH]))
+        rough = trial.at_hidden(self.as_written(state, state.estimates[ROUGH]))
         is_decoded = np.isin(trial.columns, list(self.rules.modelled_as(self.schema)))
         trial.rough_fills = np.where(is_decoded, rough, trial.rough_fills)
-        baseline = trial.at_hidden(self._as_written(state, state.estimates[trial.baseline]))
+        baseline = trial.at_hidden(self.as_written(state, state.estimates[trial.baseline]))
         trial.baseline_fills = np.where(is_decoded, baseline, trial.baseline_fills)
         for j, derived in self.rules.modelled_as(self.schema).items():
             trial.findings.methods[j] = names[derived]
@@ -167,7 +167,7 @@ class KindsLearner(Learner):
                 is_left = np.isin(trial.rows, state.backend.to_host(too_long))
                 trial.weights[is_left & (trial.columns == j)] = 0.0
 
-    def _as_written(self, state: FillState, filled: Array) -> Array:
+    def as_written(self, state: FillState, filled: Array) -> Array:
         """Return the fills that the kinds change, and NaN elsewhere."""
         xp, found = state.backend.xp, state.backend.xp.full(filled.shape, np.nan)
         for circle in self.rules.circles(self.schema):
