@@ -61,6 +61,7 @@ def require(available, reason):
 def cuda(request, monkeypatch):
     """The `cupy` module. In this test device="cuda" works, and device="auto" chooses it."""
     monkeypatch.setattr(cuda_device, "_driver_shows_gpu", lambda: True)
+    monkeypatch.setattr(cuda_device, "_announce_compiling", lambda: None)
     # Otherwise forest="auto" would take cuML where it is installed, and differ from the CPU.
     monkeypatch.setitem(sys.modules, "cuml", None)
     if request.config.getoption("--gpu"):

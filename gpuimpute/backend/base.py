@@ -11,6 +11,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from gpuimpute.backend import tables
 from gpuimpute.backend.types import (
     Array,
     ArrayModule,
@@ -116,6 +117,21 @@ class Backend(ABC):
         self, values: Array, columns: list[int], masks: list[np.ndarray]
     ) -> list[np.ndarray]:
         """Return ``values[mask, column]`` on the host, for each column and its host mask."""
+
+    def count_cells(self, cells: Array) -> Array:
+        """Return (p,) int64: how many of the (n, p) bool `cells` are set in each column."""
+        return cells.sum(axis=0)
+
+    def find_stretches(self, values: Array, gaps: Array, rule: tables.StretchRule) -> np.ndarray:
+        """Walk outwards along each column's low tail and its high tail, to the first empty stretch.
+
+        Returns host (2, 2, p): for each tail, the last tame value and the first far one, or NaN.
+        """
+        return tables.find_stretches(values, gaps, rule)
+
+    def random_words(self, shape: tuple[int, int], seed: int) -> Array:
+        """Return int64 numbers of 32 random bits: hashes of `seed` and of each cell's position."""
+        return tables.random_words(shape, seed)
 
     @abstractmethod
     def medians(self, values: Array, cells: Array) -> Array:

@@ -219,7 +219,8 @@ def write_fills(
     positions, gap_counts = align(table, schema), table.gap_counts()
     n_filled = gap_counts[[positions[schema.modelled[j].position] for j in columns]]
     n_filled = n_filled - rows.n_left[columns]
-    n_fallback = rows.backend.to_host(fallback.sum(axis=0))[description.modelled_as(columns)]
+    counts = rows.backend.to_host(rows.backend.count_cells(fallback))
+    n_fallback = counts[description.modelled_as(columns)]
     if indicated:
         names = [f"{INDICATOR}{schema.columns[at].name}" for at in indicated]
         result = table.with_indicators([positions[at] for at in indicated], names, result)

@@ -113,7 +113,7 @@ class FillState:
     @cached_property
     def gap_counts(self) -> np.ndarray:
         """The number of gaps in each column, on the host."""
-        return self.backend.to_host(self.gaps.sum(axis=0))
+        return self.backend.to_host(self.backend.count_cells(self.gaps))
 
     @property
     def has_gaps(self) -> np.ndarray:

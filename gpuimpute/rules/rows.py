@@ -210,7 +210,7 @@ class EncodedRows:
 
     def _report(self, filled: Array, left: Array) -> None:
         """Set `n_left`, `inapplicable` and `notes`, given the gaps that are `left` in `filled`."""
-        self.n_left = self.backend.to_host(left.sum(axis=0))
+        self.n_left = self.backend.to_host(self.backend.count_cells(left))
         self.inapplicable, self.notes = {}, count_conflicts(self._cells, filled)
         for j in np.flatnonzero(self.n_left).tolist():
             if j in self._cells.filled_columns:

@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from gpuimpute.storage.container import MAGIC, VERSION, read_model, write_model
 from tests.backend.cuda import pretend_cuml
 from tests.imputation.imputers import every_imputer, maker, quietly
 from tests.storage.version_2 import make as version_2
+from tests.storage.version_3 import make as version_3
 from tests.table.tables import PANDAS_ONLY, PORTABLE, cells, make_frame
 
 KINDS = {name: PORTABLE[name] for name in ("float64", "text", "Int8", "zero or one")}
@@ -232,3 +234,12 @@ def test_version_2_files_still_give_their_fills(name, request):
     expected = json.loads((folder / "fills.json").read_text())
     filled = gi.load(folder / f"{name}.gpi").transform(pd.DataFrame(expected["rows"]))
     assert cells(filled) == expected["fills"][name]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(version_3.__file__).parent.glob("*.gpi")), ids=lambda path: path.stem
+)
+def test_version_3_files_still_give_their_fills(path):
+    expected = json.loads(path.with_name("fills.json").read_text())
+    filled = gi.load(path).transform(pd.DataFrame(expected["rows"]))
+    assert cells(version_3.as_frame(filled)) == expected["fills"][path.stem]

@@ -13,9 +13,22 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cuda import bayes, boost, draws, floats, grow, neighbours, prune, route, sums
+from gpuimpute.backend.cpu.launcher import Threads
+from gpuimpute.backend.cuda import (
+    bayes,
+    boost,
+    draws,
+    floats,
+    grow,
+    neighbours,
+    prune,
+    route,
+    sums,
+    tables,
+)
 from gpuimpute.backend.cuda import mixture as mixtures
 from gpuimpute.backend.cuda.launcher import Kernels
+from gpuimpute.backend.tables import StretchRule
 from gpuimpute.backend.types import (
     Array,
     ArrayModule,
@@ -130,13 +143,13 @@ class CudaBackend(Backend):
 
     @retrying
     def encode_floats(self, raw: np.ndarray, scales: Scales, out: Array) -> np.ndarray:
-        return floats.encode_floats(self.xp, raw, scales, out, self.budget)
+        return floats.encode_floats(self.kernels, raw, scales, out, self.budget)
 
     @retrying
     def fill_floats(
         self, raw: np.ndarray, scales: Scales, filled: Array
     ) -> tuple[np.ndarray, np.ndarray]:
-        return floats.fill_floats(self.xp, raw, scales, filled, self.budget)
+        return floats.fill_floats(self.xp, Threads(self.n_jobs), raw, scales, filled, self.budget)
 
     @unbatched
     def take_cells(
@@ -147,8 +160,20 @@ class CudaBackend(Backend):
         return np.split(floats.take_cells(self.xp, chosen, np.stack(masks)), ends[:-1])
 
     @unbatched
+    def count_cells(self, cells: Array) -> Array:
+        return tables.count_cells(self.kernels, cells)
+
+    @unbatched
+    def find_stretches(self, values: Array, gaps: Array, rule: StretchRule) -> np.ndarray:
+        return tables.find_stretches(self.kernels, values, gaps, rule)
+
+    @unbatched
+    def random_words(self, shape: tuple[int, int], seed: int) -> Array:
+        return tables.random_words(self.kernels, shape, seed)
+
+    @unbatched
     def medians(self, values: Array, cells: Array) -> Array:
-        return floats.medians(self.xp, values, cells)
+        return floats.medians(self.kernels, values, cells)
 
     @unbatched
     def bin_values(self, values: Array, edges: Array, gap_bins: Array) -> Array:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import glob
+import logging
 import os
 import sys
 import warnings
 from ctypes.util import find_library
+from functools import cache
 from pathlib import Path
 
 from numpy.lib import NumpyVersion
@@ -50,6 +53,7 @@ def open_cuda(ordinal: int, n_jobs: int | None, memory: int | None) -> Backend:
 
     from gpuimpute.backend.cuda.backend import CudaBackend
 
+    _announce_compiling()
     try:
         device = cupy.cuda.Device(ordinal)
         device.use()
@@ -61,6 +65,13 @@ def open_cuda(ordinal: int, n_jobs: int | None, memory: int | None) -> Backend:
             f"cannot use CUDA: no kernel can be loaded on this GPU ({_gist(error)}); "
             f"{_INSTALL}, {_OR_CPU}"
         ) from error
+    try:
+        square = cupy.zeros((2, 2), "float32")
+        square @ square  # CuPy loads cuBLAS only for its first product of matrices.
+    except (ImportError, RuntimeError, OSError, MemoryError) as error:
+        raise DeviceError(
+            f"cannot use CUDA: cuBLAS fails to load ({_gist(error)}); {_INSTALL}, {_OR_CPU}"
+        ) from error
     if NumpyVersion(cupy.__version__.partition("+")[0]) < _OLDEST_CUPY:
         warnings.warn(
             f"CuPy {cupy.__version__} is older than {_OLDEST_CUPY}, so a step that runs out of GPU "
@@ -69,6 +80,18 @@ def open_cuda(ordinal: int, n_jobs: int | None, memory: int | None) -> Backend:
             stacklevel=3,
         )
     return backend
+
+
+@cache
+def _announce_compiling() -> None:
+    """Say why the first run waits, if CuPy's cache holds no kernel yet."""
+    folder = os.path.expanduser(os.environ.get("CUPY_CACHE_DIR") or "~/.cupy/kernel_cache")
+    if not glob.glob("*", root_dir=folder):
+        logging.getLogger("gpuimpute").warning(
+            "Compiling kernels for this GPU, which slows the first job. Later jobs reuse them "
+            "from %s.",
+            folder,
+        )
 
 
 def _gpus_hidden() -> bool:

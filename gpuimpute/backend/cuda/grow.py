@@ -235,25 +235,24 @@ class _Grower:
         sums = xp.zeros(n_slots, np.int64) if content == "means" else None
         self.kernels.each("weigh_leaves", size, chunk, slot_ends, leaf_weights, sums)
         if sums is not None:
-            means = sums.astype(np.float64) / leaf_weights / float(TARGET_UNIT)
-            return means.astype(np.float32), none, none, none
+            means = xp.empty(n_slots, np.float32)
+            arguments = sums, leaf_weights, TARGET_UNIT, n_slots, means
+            self.kernels.each("average_leaves", n_slots, *arguments)
+            return means, none, none, none
 
         keys, weights = xp.empty(size, np.int64), xp.empty(size, np.int32)
         self.kernels.each("key_entries", size, chunk, slot_ends, content == "shares", keys, weights)
         order = xp.argsort(keys)
         keys, weights = keys[order], weights[order]
         del order
-        ends_entry = weights > 0  # A tree that drew no row has no entry.
-        ends_entry[:-1] &= keys[1:] != keys[:-1]
+        ends_entry = xp.empty(size, bool)
+        self.kernels.each("mark_entry_ends", size, keys, weights, size, ends_entry)
         ends = xp.flatnonzero(ends_entry)
-        keys, totals = keys[ends], xp.cumsum(weights, dtype=np.int64)[ends]
-        totals[1:] = totals[1:] - totals[:-1]
-        slots = keys >> 32
-        shares = totals.astype(np.float64) / leaf_weights[slots]
-        entry_starts = xp.searchsorted(slots, xp.arange(n_slots + 1, dtype=np.int64))
-        n_entries = (entry_starts[1:] - entry_starts[:-1]).astype(np.int32)
-        labels = (keys - (slots << 32)).astype(np.int32)
-        return shares.astype(np.float32), labels, n_entries, leaf_weights
+        shares, labels = xp.empty(len(ends), np.float32), xp.empty(len(ends), np.int32)
+        n_entries = xp.zeros(n_slots, np.int32)
+        entries = keys, xp.cumsum(weights, dtype=np.int64), ends, len(ends), leaf_weights
+        self.kernels.each("write_entries", len(ends), *entries, shares, labels, n_entries)
+        return shares, labels, n_entries, leaf_weights
 
 
 def _splitter(batch: Batch, n_planes: int, has_subsets: bool) -> _Splitter:

@@ -258,3 +258,34 @@ extern "C" __global__ void key_entries(Chunk chunk, const i32* __restrict__ slot
         weights[position] = sample.weight;
     }
 }
+
+extern "C" __global__ void average_leaves(const i64* __restrict__ target_sums,
+                                          const i32* __restrict__ leaf_weights, double unit,
+                                          i64 n_slots, float* __restrict__ means) {
+    for (i64 slot = thread_index(); slot < n_slots; slot += thread_count())
+        means[slot] = (float)((double)target_sums[slot] / leaf_weights[slot] / unit);
+}
+
+// Among sorted keys, each run of equal ones is an entry. A tree that drew no row has no entry.
+extern "C" __global__ void mark_entry_ends(const i64* __restrict__ keys,
+                                           const i32* __restrict__ weights, i64 n_keys,
+                                           bool* __restrict__ ends_entry) {
+    for (i64 at = thread_index(); at < n_keys; at += thread_count())
+        ends_entry[at] = weights[at] > 0 && (at + 1 == n_keys || keys[at] != keys[at + 1]);
+}
+
+// `running_weights` is the cumulative sum of the samples' weights. `n_entries` starts at zero.
+extern "C" __global__ void write_entries(const i64* __restrict__ keys,
+                                         const i64* __restrict__ running_weights,
+                                         const i64* __restrict__ ends, i64 n_ends,
+                                         const i32* __restrict__ leaf_weights,
+                                         float* __restrict__ shares, i32* __restrict__ labels,
+                                         i32* n_entries) {
+    for (i64 entry = thread_index(); entry < n_ends; entry += thread_count()) {
+        const i64 key = keys[ends[entry]], slot = key >> 32;
+        const i64 before = entry ? running_weights[ends[entry - 1]] : 0;
+        shares[entry] = (float)((double)(running_weights[ends[entry]] - before) / leaf_weights[slot]);
+        labels[entry] = (i32)key;
+        atomicAdd(&n_entries[slot], 1);
+    }
+}

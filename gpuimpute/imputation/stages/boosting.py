@@ -153,7 +153,7 @@ class RoundGrower:
         columns, levels = backend.to_device(self.columns), backend.to_device(self.levels)
         has_level = inputs.examples[:, columns] & (inputs.truth[:, columns] == levels)
         n_examples = np.maximum(inputs.n_examples[self.columns], 1)
-        return np.asarray(backend.to_host(has_level.sum(axis=0)) / n_examples)
+        return np.asarray(backend.to_host(backend.count_cells(has_level)) / n_examples)
 
 
 class _HiddenLosses:

@@ -94,7 +94,7 @@ class TreeInputs:
             self.truth = xp.concatenate([self.truth, self.truth[copies.origins]])
             self.examples = xp.concatenate([self.examples, copies.hidden])
             self.start = xp.concatenate([self.start, copies.state.start])
-        self.n_examples = state.backend.to_host(self.examples.sum(axis=0))
+        self.n_examples = state.backend.to_host(state.backend.count_cells(self.examples))
         self.unfilled = tuple(np.flatnonzero(unfilled & state.has_gaps).tolist())
         self.n_levels = np.concatenate([n_levels, np.zeros(len(n_levels) * len(state.hints), int)])
         self.binning = training.binning

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuimpute.backend.types import Array
+from gpuimpute.backend.tables import StretchRule
 from gpuimpute.imputation.scoring.resemblance import chances
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.state import FillState, Layout, Source
@@ -63,28 +63,11 @@ class _Stretches(NamedTuple):
 
 
 def _find_stretches(state: FillState) -> tuple[_Stretches, _Stretches]:
-    """Walk outwards along each number's low tail and its high tail, to the first empty stretch."""
-    backend, xp = state.backend, state.backend.xp
-    ordered = xp.sort(xp.ascontiguousarray(xp.where(state.gaps, np.inf, state.values).T), axis=1)
-    counts = (~state.gaps).sum(axis=0)[:, None]
-    columns, last = xp.arange(len(ordered))[:, None], xp.maximum(counts - 1, 0)
-    tail_sizes = xp.maximum((last * _MOST_WILD).astype(np.int64), (last >= 10).astype(np.int64))
-    # Each step of the walk is at this many places from the end.
-    n_steps = max(int(len(state.values) * _MOST_WILD), 1) + 1
-    from_end = xp.maximum(tail_sizes - xp.arange(n_steps), 0)
-
-    def walk(places: Array, opposite_place: Array) -> _Stretches:
-        values = xp.where(counts > 0, ordered[columns, places], 0.0)
-        # The range of the rest runs from this step to where the opposite tail begins.
-        ranges = xp.abs(values - xp.where(counts > 0, ordered[columns, opposite_place], 0.0))
-        jumps = xp.abs(values[:, 1:] - values[:, :-1])
-        is_far = (jumps > _FAR * ranges[:, :-1]) & (ranges[:, :-1] > 0)
-        is_far &= (ranges[:, :1] > 0) | (from_end[:, :-1] <= _FEW)
-        both_sides = values[columns, is_far.argmax(axis=1)[:, None] + xp.arange(2)]
-        found = backend.to_host(xp.where(xp.any(is_far, axis=1)[:, None], both_sides, np.nan))
-        return _Stretches(*np.where(state.layout.n_levels == 0, found.T, np.nan))
-
-    return walk(from_end, last - tail_sizes), walk(last - from_end, tail_sizes)
+    """The first empty stretch in each number's low tail, and that in its high tail."""
+    rule = StretchRule(_FAR, _MOST_WILD, _FEW)
+    found = state.backend.find_stretches(state.values, state.gaps, rule)
+    below, above = np.where(state.layout.n_levels == 0, found, np.nan)
+    return _Stretches(*below), _Stretches(*above)
 
 
 def _explained(training: Training, floors: np.ndarray, ceilings: np.ndarray) -> np.ndarray:

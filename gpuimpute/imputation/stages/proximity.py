@@ -198,13 +198,7 @@ class ProximityGrower:
         backend, xp, layout = self.state.backend, self.state.backend.xp, self.state.layout
         n_rows, n_columns = bins.shape
         with backend.stage("synthetic rows"):
-            # Each cell's number is hashed to 32 random bits, which are the same on every device.
-            draws = xp.arange(n_rows * n_columns, dtype=np.uint64).reshape(n_rows, n_columns)
-            draws += np.uint64(seed << 32)
-            for multiplier in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-                draws *= np.uint64(multiplier)
-                draws ^= draws >> np.uint64(31)
-            draws = (draws >> np.uint64(32)).astype(np.int64)
+            draws = backend.random_words((n_rows, n_columns), seed)
             if self.settings.synthetic == "marginal":
                 return bins[draws * n_rows >> 32, xp.arange(n_columns)]
             # A level owns the unit interval around its code.

@@ -27,10 +27,10 @@ def test_growing_costs_the_same_for_any_batch(
     counters.reset()
     gpu.grow(*arguments)
     n_levels = DEPTH + 1
-    # The seventh finishes the small nodes, if there are any.
-    assert counters.launches - per_level * n_levels in (6, 7)
+    # The eighth finishes the small nodes, if there are any.
+    assert counters.launches - per_level * n_levels in (7, 8)
     assert counters.syncs == 3 + n_levels
-    assert counters.operations <= 20 + 3 * n_levels
+    assert counters.operations <= 16 + 3 * n_levels
     assert counters.bytes_to_host == 4 * n_forests * n_trees + 12 * (n_levels + 1) + 4
     assert counters.bytes_to_device <= 4 + n_columns + n_forests * (96 + 4 * (n_columns + n_trees))
 

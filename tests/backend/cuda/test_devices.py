@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from gpuimpute.backend import get_backend
+from gpuimpute.backend.cuda.device import _announce_compiling
 from gpuimpute.backend.cuda.launcher import Kernels
 from gpuimpute.errors import DeviceError, GpuImputeWarning
 from tests.backend.emulator import module
@@ -75,6 +76,22 @@ def test_missing_headers(cuda, monkeypatch):
     monkeypatch.setattr(cuda, "arange", failure)
     with pytest.raises(DeviceError, match="CUDA headers"):
         get_backend("cuda")
+
+
+def test_missing_cublas(cuda, counters, monkeypatch):
+    failure = raising(ImportError("libcublas.so.13: cannot open shared object file"))
+    monkeypatch.setattr(cuda.ndarray, "__matmul__", failure)
+    with pytest.raises(DeviceError, match="cuBLAS fails to load"):
+        get_backend("cuda")
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_wait_for_kernels_is_announced(monkeypatch, tmp_path, caplog, is_cached):
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+    if is_cached:
+        (tmp_path / "0a1b.cubin").touch()
+    _announce_compiling.__wrapped__()
+    assert ("Compiling kernels" in caplog.text) != is_cached
 
 
 def test_second_gpu_from_another_thread_and_beside_the_first(cuda, counters, monkeypatch):

@@ -114,12 +114,18 @@ def test_launches_do_not_grow_with_trees_or_columns(cuda, counters, method, monk
     assert few.launches == many.launches
 
 
+def test_a_first_run_does_not_come_to_wait_for_more_of_cupys_kernels(cuda, counters, request):
+    penguins = pd.read_csv(request.config.rootpath / "examples" / "penguins.csv")
+    gi.impute(penguins[::2], **FEW)
+    assert len(counters.cupy_kernels) <= 120
+
+
 def test_a_further_pass_copies_no_table(cuda, counters):
     options = {"method": "proximity", "early_stopping": False, "n_estimators": 2}
     one, two = (costs(cuda, counters, 400, 6, max_iter=n_passes, **options) for n_passes in (1, 2))
     # A pass runs twice: for real, and as a trial that reads back a tenth of the cells, twice.
     hidden_bytes = 8 * 400 * 6 // 10
-    assert two.launches - one.launches == 2 * 12
+    assert two.launches - one.launches == 2 * 13
     assert two.syncs - one.syncs <= 2 * 6 + 2
     assert two.bytes_to_host - one.bytes_to_host <= 2 * hidden_bytes
     assert two.bytes_to_device - one.bytes_to_device <= 4 * hidden_bytes
