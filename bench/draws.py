@@ -28,11 +28,14 @@ TABLES = {
     "flights": (),
     "airquality": (),
 }
+# Tables with no pattern of gaps to copy.
+OTHER_TABLES = ("vehicle", "concrete", "diamonds", "letter", "shuttle", "penguins")
 
 
 def load(context: Context, name: str, mask: str) -> tuple[pd.DataFrame, np.ndarray]:
     """Return some complete rows of a table, and the cells to hide."""
-    rng, table = np.random.default_rng(0), context.table(name).drop(columns=list(TABLES[name]))
+    rng = np.random.default_rng(0)
+    table = context.table(name).drop(columns=list(TABLES.get(name, ())))
     text = table.select_dtypes(exclude="number")
     # The time of cart doubles with each level of a predictor, when it fills a category.
     table = table.drop(columns=text.columns[text.nunique() > MOST_LEVELS])
@@ -82,6 +85,9 @@ def run(context: Context) -> dict[str, Any]:
     for name in TABLES:
         context.log(name)
         result[name] = {mask: attempt(compare, context, name, mask) for mask in MASKS}
+    for name in OTHER_TABLES:
+        context.log(name)
+        result[name] = {MASKS[0]: attempt(compare, context, name, MASKS[0])}
     return result
 
 
@@ -97,6 +103,7 @@ def render(result: dict[str, Any], folder: Path) -> str:
             speed = found["cart_cpu_seconds"] / found["cpu_seconds"]
             ratios[mask].append((distance, speed))
             rows[-1] += [f"{distance:.2f}", f"{speed:.0f} x"]
+        rows[-1] += ["", ""] * (len(MASKS) - len(outcomes))
     if all(ratios.values()):
         means = [np.exp(np.log(ratios[mask]).mean(axis=0)) for mask in MASKS]
         cells = [cell for one, speed in means for cell in (f"**{one:.2f}**", f"**{speed:.0f} x**")]

@@ -66,7 +66,7 @@ def run(context: Context) -> dict[str, Any]:
     for name, simulation in SIMULATIONS.items():
         context.log(name)
         found = attempt(ours, simulation, 2 if context.quick else N_TABLES)
-        result[name] = {"ours": found, **peers[name]}
+        result[name] = {"ours": found, **(peers[name] if simulation.has_peers else {})}
     return result
 
 
@@ -86,7 +86,8 @@ def render(result: dict[str, Any], folder: Path) -> str:
             ratio = (
                 f"{done['ours']['width'] / min(widths):.2f}" if widths and "ours" in done else ""
             )
-            rows.append([name, quantity, *(cell(o, quantity) for o in outcomes.values()), ratio])
+            cells = [cell(outcomes[w], quantity) if w in outcomes else "" for w in ("ours", *PEERS)]
+            rows.append([name, quantity, *cells, ratio])
     header = ["Case", "Quantity", "Coverage, bias", "mice `pmm`", "mice `cart`"]
     table = draw.table([*header, "Width / that of the narrowest peer that covers"], rows)
     return table + "\n\n" + " ".join(f"**{n}**: {SIMULATIONS[n].description}." for n in result)
@@ -95,7 +96,7 @@ def render(result: dict[str, Any], folder: Path) -> str:
 def main() -> None:
     context = Context(ROOT / "examples", rscript=os.environ.get("BENCH_RSCRIPT", "Rscript"))
     found = json.loads(MICE.read_text())
-    for name in sys.argv[1:] or SIMULATIONS:
+    for name in sys.argv[1:] or [name for name, one in SIMULATIONS.items() if one.has_peers]:
         found[name] = {peer: attempt(mice, context, SIMULATIONS[name], peer) for peer in PEERS}
         MICE.write_text(json.dumps(found, indent=1) + "\n")
 

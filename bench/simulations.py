@@ -11,6 +11,7 @@ import pandas as pd
 from scipy.special import expit
 
 N_ROWS, N_CLUSTERS, N_SERIES = 500, 50, 20
+DETECTION_LIMIT = 1.5  # It hides 31% of a normal column with the mean 2 and the deviation 1.
 Estimate = tuple[float, float]  # with its variance
 Rng = np.random.Generator
 
@@ -24,6 +25,7 @@ class Simulation:
     df: int = N_ROWS - 3
     options: dict[str, Any] = field(default_factory=dict)  # of multiple_impute
     factors: tuple[str, ...] = ()  # for mice
+    has_peers: bool = True  # False if the options ask for something that mice cannot do
 
     def table(self, seed: int) -> pd.DataFrame:
         return self.make(np.random.default_rng(seed)).astype("float64")
@@ -73,14 +75,26 @@ def log_hazard(time: Any, event: Any, *terms: Any) -> Estimate:
     return slopes[0], covariance[0, 0]
 
 
-def plain(rng: Rng) -> pd.DataFrame:
-    z = rng.normal(size=N_ROWS)
-    x = 2 + 0.6 * z + 0.8 * rng.normal(size=N_ROWS)
-    b = rng.random(N_ROWS) < expit(0.5 * z)
-    y = 1 + x + 0.5 * z + rng.normal(size=N_ROWS)
-    d = rng.random(N_ROWS) < expit(-0.5 + b + 0.5 * z)
+def plain(rng: Rng, n_rows: int = N_ROWS) -> pd.DataFrame:
+    z = rng.normal(size=n_rows)
+    x = 2 + 0.6 * z + 0.8 * rng.normal(size=n_rows)
+    b = rng.random(n_rows) < expit(0.5 * z)
+    y = 1 + x + 0.5 * z + rng.normal(size=n_rows)
+    d = rng.random(n_rows) < expit(-0.5 + b + 0.5 * z)
     table = pd.DataFrame({"z": z, "x": x, "b": b, "y": y, "d": d}, dtype="float64")
     return lose(lose(table, "x", y, rng), "b", z, rng)
+
+
+def mean_slope_and_odds(table: pd.DataFrame) -> list[Estimate]:
+    return [mean(table.x), slope(table.y, table.x, table.z), log_odds(table.d, table.b, table.z)]
+
+
+def censored(rng: Rng) -> pd.DataFrame:
+    z = rng.normal(size=N_ROWS)
+    x = 2 + 0.6 * z + 0.8 * rng.normal(size=N_ROWS)
+    y = 1 + x + 0.5 * z + rng.normal(size=N_ROWS)
+    table = pd.DataFrame({"z": z, "x": np.where(x < DETECTION_LIMIT, np.nan, x), "y": y})
+    return lose(table, "z", y, rng)
 
 
 def readings(rng: Rng, together: bool = True) -> pd.DataFrame:
@@ -166,7 +180,7 @@ SIMULATIONS = {
     "plain": Simulation(
         "the number x is missing depending on the outcome y, and the binary b depending on z",
         plain,
-        lambda t: [mean(t.x), slope(t.y, t.x, t.z), log_odds(t.d, t.b, t.z)],
+        mean_slope_and_odds,
         {"mean of x": 2.0, "slope": 1.0, "log odds ratio": 1.0},
         factors=("b", "d"),
     ),
@@ -209,5 +223,22 @@ SIMULATIONS = {
         lag_and_slope,
         {"autocorrelation": 0.8, "slope": 1.0},
         options={"group": "unit", "time": "time"},
+    ),
+    "censored": Simulation(
+        "the predictor x is missing below a detection limit, and z is missing depending on y",
+        censored,
+        lambda t: [mean(t.x), slope(t.y, t.x, t.z), slope(t.y, t.z, t.x)],
+        {"mean of x": 2.0, "slope of x": 1.0, "slope of z": 0.5},
+        options={"rules": {"x": {"below": DETECTION_LIMIT}}},
+        has_peers=False,
+    ),
+    "fit on a tenth": Simulation(
+        f"the plain case with {10 * N_ROWS:,} rows, of which the models learn from {N_ROWS}",
+        lambda rng: plain(rng, 10 * N_ROWS),
+        mean_slope_and_odds,
+        {"mean of x": 2.0, "slope": 1.0, "log odds ratio": 1.0},
+        10 * N_ROWS - 3,
+        {"max_fit_rows": N_ROWS},
+        has_peers=False,
     ),
 }

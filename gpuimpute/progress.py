@@ -31,6 +31,25 @@ def share_done(task: str, done: float, total: float, is_routine: bool = False) -
     return {"progress": _Report(task, min(done / total, 1.0) if total else 1.0, is_routine)}
 
 
+class Progress:
+    """Logs the share of a `task` that is done, as its `total` work is counted off."""
+
+    def __init__(self, task: str, total: float) -> None:
+        self.task, self.total, self.done, self.doing = task, total, 0.0, ""
+
+    def begin(self, doing: str) -> None:
+        """Name the part of the task that comes next."""
+        self.doing = doing
+        logger.info(doing, extra=share_done(self.task, self.done, self.total))
+
+    def advance(self, work: float) -> None:
+        """Count some work. A line is logged only when the bar would grow."""
+        before, self.done = self.done, self.done + work
+        if before * _BAR_WIDTH // self.total < self.done * _BAR_WIDTH // self.total:
+            share = share_done(self.task, self.done, self.total, is_routine=True)
+            logger.info(self.doing, extra=share)
+
+
 class Pace:
     """Follows the log, and estimates when the latest task will end."""
 

@@ -129,7 +129,7 @@ def worst_counts(by_table: list[FillCounts]) -> FillCounts:
 
 
 def _draw_table(engine: MultipleEngine, table: pa.Table, first_row: int) -> Drawn:
-    draws, drawn = engine.draw(table, first_row), []
+    draws, drawn = engine.draw(table, first_row, is_chunk=True), []
     novelties = FillCounts()
     count_novelties(novelties, engine, table)
     for one, left, notes in zip(draws, draws.inapplicable, draws.notes, strict=True):

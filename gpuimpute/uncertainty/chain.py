@@ -17,6 +17,7 @@ from gpuimpute.imputation.roles import Description
 from gpuimpute.imputation.stages.base import move
 from gpuimpute.models.binning import Binning
 from gpuimpute.models.order import Order
+from gpuimpute.progress import Progress
 from gpuimpute.rules.censoring.model import Censoring
 from gpuimpute.rules.rows import EncodedRows
 from gpuimpute.storage import checks
@@ -81,8 +82,13 @@ class Chain:
                 completions.start(column, backend.xp.flatnonzero(completions.gaps[:, column]))
         return completions
 
-    def run(self, rows: EncodedRows, order: Order | None, first_row: int = 0) -> Array:
-        """Return (n, m, p) completions of the rows, which begin at `first_row` of the input."""
+    def run(
+        self, rows: EncodedRows, order: Order | None, first_row: int = 0, is_chunk: bool = False
+    ) -> Array:
+        """Return (n, m, p) completions of the rows, which begin at `first_row` of the input.
+
+        A chunk reports no progress, since its job reports that of the whole input.
+        """
         completions = self.start(rows, order, first_row)
         gaps = completions.gaps
         last_tasks = early_tasks = self._tasks(completions, gaps)
@@ -91,15 +97,21 @@ class Chain:
             early_tasks = self._tasks(completions, gaps & (gaps.sum(axis=1) > 1)[:, None])
 
         n_passes = self.first_pass + len(self.passes)
-        for number in range(n_passes):
+        schedule = [early_tasks] * (n_passes - 1) + [last_tasks]
+        progress = Progress("all rows", sum(len(task.rows) for one in schedule for task in one))
+        for number, tasks in enumerate(schedule):
+            if not is_chunk:
+                progress.begin(f"Drawing {len(gaps):,} rows: pass {number + 1} of {n_passes}")
             fitted = self.passes[max(number - self.first_pass, 0)]
             models = {model.step: model for model in (*self.spare, *fitted.models)}
-            for task in last_tasks if number == n_passes - 1 else early_tasks:
+            for task in tasks:
                 model = models[task.step if task.step in models else _stand_in(task.step, models)]
                 with rows.backend.stage("draw"):
                     redraw(
                         completions, rows, task, model.prepare(completions, task, number), number
                     )
+                if not is_chunk:
+                    progress.advance(len(task.rows))
             draw_censored(completions, rows, fitted.censoring, number)
         return completions.tables
 

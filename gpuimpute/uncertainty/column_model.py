@@ -18,20 +18,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuimpute.backend import Backend
 from gpuimpute.backend.types import N_BINS, Array, Forest
 from gpuimpute.models.forest import class_codes, fixed_point, make_batch
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 from gpuimpute.uncertainty.completions import Completions, ObservedValues, Purpose
 from gpuimpute.uncertainty.design import Choice, Design, DesignPlan
+from gpuimpute.uncertainty.precision import divide, fit_ratio, predicts_well, with_target_products
 from gpuimpute.uncertainty.steps import Step, Task
 from gpuimpute.uncertainty.trends import (
     GroupResiduals,
     LeastSquares,
     RandomIntercepts,
     Spread,
+    cross_products,
     least_squares,
     predict,
+    whole_slopes,
 )
 
 _LEAST_LEAF = 5  # Smaller leaves follow the data more closely, and repeat their donors more often.
@@ -55,12 +59,13 @@ class Trend:
     coefficients: Array  # (m, q, k)
     kept_terms: Array  # (r,) int64: what `Spread` reads, from the first target to the constant
     intercepts: RandomIntercepts | None
+    denominators: Array | None = None  # (m, q, 1), if the trend is a ratio as in `precision.py`
 
     def estimates(self, design: Design, effects: Array | None, rows: Array) -> Estimates:
         """`effects` holds each group's (m, G, k) intercepts, and `rows` is as in `Design`."""
         xp, completions = design.xp, design.completions
         pieces = [
-            (predict(design.backend, piece, self.coefficients), piece.take(self.kept_terms, axis=2))
+            (self._predict(design.backend, piece), piece.take(self.kept_terms, axis=2))
             for piece in design.in_pieces(rows)
         ]
         trends, terms = pieces[0]
@@ -70,6 +75,11 @@ class Trend:
             assert completions.groups is not None
             trends += effects[completions.table_numbers, completions.groups.group_of_row[rows]]
         return Estimates(trends, terms)
+
+    def _predict(self, backend: Backend, design: Array) -> Array:
+        if self.denominators is None:
+            return predict(backend, design, self.coefficients)
+        return divide(backend, design, self.coefficients, self.denominators)
 
 
 @stored("donor residuals")
@@ -139,6 +149,8 @@ class ColumnModel:
         design.check(n_columns)
         k = design.n_targets
         checks.check_finite(trend.coefficients, (m, design.width, k), "slopes")
+        if trend.denominators is not None:
+            checks.check_finite(trend.denominators, (m, design.width, 1), "slopes")
         for indices, limit in ((trend.kept_terms, design.width), (self.split_columns, n_columns)):
             checks.check_array(indices, np.int64, (None,), "columns of a model")
             checks.check_indices(indices, limit, "columns of a model")
@@ -191,6 +203,7 @@ def fit_column_model(
     n_trees: int,
     number: int,
     with_groups: bool,
+    with_ratio: bool,
 ) -> FittedStep:
     """Fit the model of `step` in pass `number`, to `n_donors` rows of each table as it is now."""
     backend, completions, plan = design.backend, design.completions, design.plan
@@ -198,19 +211,12 @@ def fit_column_model(
     donors = _sample_donors(completions, pool.rows, n_donors, stream)
 
     with backend.stage("trend"):
-        pieces = design.in_pieces(donors)
-        regression = least_squares(
-            backend, pieces, choice.predictors, plan.n_targets, plan.constant
-        )
-        coefficients = backend.to_device(regression.coefficients())
-        intercepts = effects = None
-        if with_groups:
-            by_group = GroupResiduals.of(design, step.column, coefficients)
-            if intercepts := RandomIntercepts.fit(design, by_group, stream):
-                effects = intercepts.draw(design, by_group, stream)
-        kept_terms = backend.to_device(np.array([0, *choice.spread_terms, plan.constant]))
-        trend = Trend(plan, coefficients, kept_terms, intercepts)
-        trends, terms = trend.estimates(design, effects, donors)
+        is_plain_number = not (pool.n_levels[step.column] or with_groups or plan.n_lagged)
+        if with_ratio and is_plain_number and len(choice.quadratic):
+            fitted = _fit_ratio_trend(design, choice, donors)
+        else:
+            fitted = _fit_plain_trend(design, step, choice, donors, stream, with_groups)
+        trend, regression, effects, (trends, terms) = fitted
         residuals = None
         if not pool.n_levels[step.column]:
             spread = Spread.fit(backend, terms, trends)
@@ -229,6 +235,69 @@ def fit_column_model(
         forest = _grow(completions, bins, n_levels, targets, n_classes, n_trees, stream)
     model = ColumnModel(step, trend, columns, edges, forest, pool.ranks[donors], residuals)
     return FittedStep(model, regression, effects)
+
+
+class _FittedTrend(NamedTuple):
+    trend: Trend
+    regression: LeastSquares
+    effects: Array | None
+    at_donors: Estimates
+
+
+def _plain_trend(design: Design, choice: Choice, regression: LeastSquares) -> Trend:
+    to_device, plan = design.backend.to_device, design.plan
+    kept_terms = to_device(np.array([0, *choice.spread_terms, plan.constant]))
+    return Trend(plan, to_device(regression.coefficients()), kept_terms, None)
+
+
+def _fit_plain_trend(
+    design: Design,
+    step: Step,
+    choice: Choice,
+    donors: Array,
+    stream: tuple[int, ...],
+    with_groups: bool,
+) -> _FittedTrend:
+    """Fit a linear trend, and an intercept for each group if `with_groups`."""
+    plan, products = design.plan, cross_products(design.backend, design.in_pieces(donors))
+    regression = least_squares(products, choice.predictors, plan.n_targets, plan.constant)
+    trend, effects = _plain_trend(design, choice, regression), None
+    if with_groups:
+        by_group = GroupResiduals.of(design, step.column, trend.coefficients)
+        if intercepts := RandomIntercepts.fit(design, by_group, stream):
+            trend = replace(trend, intercepts=intercepts)
+            effects = intercepts.draw(design, by_group, stream)
+    return _FittedTrend(trend, regression, effects, trend.estimates(design, effects, donors))
+
+
+def _fit_ratio_trend(design: Design, choice: Choice, donors: Array) -> _FittedTrend:
+    """Fit a number's trend as a ratio in the tables that show need of one, and else as linear."""
+    backend, plan = design.backend, design.plan
+    terms = np.append(choice.quadratic, plan.constant)
+    on_device = backend.to_device(terms)
+    pieces = (with_target_products(backend, piece, on_device) for piece in design.in_pieces(donors))
+    products, own = cross_products(backend, pieces), slice(plan.width)
+    regression = least_squares(products[:, own, own], choice.predictors, 1, plan.constant)
+    plain, variances = _plain_trend(design, choice, regression), regression.variances[:, 0, 0]
+    ratio = fit_ratio(products, terms, np.setdiff1d(choice.predictors, choice.cubic), variances)
+
+    def with_ratio_in(tables: np.ndarray) -> _FittedTrend:
+        trend, chosen = plain, tables[:, None, None]
+        if tables.any():
+            one = whole_slopes(np.arange(plan.width)[:, None] == plan.constant)
+            above = np.where(chosen, ratio.numerators, regression.coefficients())
+            below = np.where(chosen, ratio.denominators, one)
+            trend = replace(
+                plain, coefficients=backend.to_device(above), denominators=backend.to_device(below)
+            )
+        return _FittedTrend(trend, regression, None, trend.estimates(design, None, donors))
+
+    fitted = with_ratio_in(ratio.varies)
+    if not ratio.varies.any():
+        return fitted
+    misses = fitted.at_donors.terms[:, :, 0] - fitted.at_donors.trends[:, :, 0]
+    kept = ratio.varies & predicts_well(backend, misses, variances)
+    return fitted if (kept == ratio.varies).all() else with_ratio_in(kept)
 
 
 def _sample_donors(

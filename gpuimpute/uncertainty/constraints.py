@@ -50,14 +50,19 @@ def draw_within_bounds(
     return xp.where(((values < low) | (values > high)) & (stop > first), allowed, values)
 
 
-def fit_censored(completions: Completions, rows: EncodedRows, number: int) -> tuple[Censoring, ...]:
-    """Fit the model of the censored columns to each table as it is now, with bootstrap weights."""
+def update_censored(
+    completions: Completions, rows: EncodedRows, models: tuple[Censoring, ...]
+) -> tuple[Censoring, ...]:
+    """Move each table's model of the censored columns towards that table as it is now.
+
+    A table keeps its bootstrap weights in every pass, so that the steps of all passes add up.
+    """
     if (censored := rows.censored) is None:
         return ()
-    seeds = completions.seeds(Purpose.CENSORED, number).tolist()
+    seeds = completions.seeds(Purpose.CENSORED).tolist()
     return tuple(
-        censored.fit(completions.tables[:, k], np.random.default_rng(seed))
-        for k, seed in enumerate(seeds)
+        censored.update(model, completions.tables[:, k], np.random.default_rng(seed))
+        for k, (model, seed) in enumerate(zip(models, seeds, strict=True))
     )
 
 

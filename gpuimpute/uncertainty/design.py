@@ -94,6 +94,8 @@ class Choice:
     predictors: np.ndarray  # the design's columns on which the targets are regressed
     owners: np.ndarray  # for each of the simple terms, its column of the table
     target_scale: tuple[float, float]  # the centre and the factor of the first target
+    quadratic: np.ndarray  # the strongest predictors and their products of two, if rows allow all
+    cubic: np.ndarray  # the products of three
 
     @property
     def spread_terms(self) -> np.ndarray:
@@ -172,7 +174,12 @@ class TermCatalogue:
         distances = np.empty((0, 2), np.int64) if distances is None else distances
         plan = DesignPlan(terms, k, n_averaged, n_lagged, to_device(distances))
         scale = float(self.centres[targets[0]]), float(self.factors[targets[0]])
-        return Choice(plan, predictors, self.owners[chosen], scale)
+        is_cubic = np.array([product[2] >= 0 for product in products], bool)
+        quadratic = np.concatenate([plain[:_N_SQUARED], multiplied[~is_cubic]])
+        if not set(quadratic.tolist()) <= set(predictors.tolist()):
+            quadratic = quadratic[:0]
+        owners = self.owners[chosen]
+        return Choice(plan, predictors, owners, scale, quadratic, multiplied[is_cubic])
 
     def _terms_of(self, column: int) -> np.ndarray:
         return np.arange(self._starts[column], self._starts[column + 1])
@@ -182,7 +189,8 @@ class TermCatalogue:
         if step.column not in self._strengths:
             self._measure_from(step.column)
         allowed = self.layout.may_inform(step.column, self.owners)
-        allowed = allowed & ~np.isin(self.owners, step.unknown)
+        for column in step.unknown:
+            allowed = allowed & (self.owners != column)
         ranking = strongest(self._strengths[step.column], allowed=allowed)
         return ranking[ranking >= 0]
 

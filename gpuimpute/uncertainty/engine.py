@@ -99,14 +99,15 @@ class MultipleEngine(BaseEngine):
             return self._write(X, *done, first_row=0, fitted_on="these rows")
         return self._draw(X, table, 0, fitted_on="a sample")
 
-    def draw(self, X: TableLike, first_row: int = 0) -> Draws:
+    def draw(self, X: TableLike, first_row: int = 0, is_chunk: bool = False) -> Draws:
         """Draw m copies of `X` from the fitted state alone, and give no warnings.
 
         `first_row` is the position of the first row of `X`, if it is a piece of a longer input.
+        With `is_chunk`, the caller reports the progress.
         """
         self._require_fitted()
         first_row = check_count("first_row", first_row, least=0, most=2**62)
-        return self._draw(X, self._new_rows(X), first_row, fitted_on="other rows")
+        return self._draw(X, self._new_rows(X), first_row, "other rows", is_chunk)
 
     @property
     def convergence_(self) -> pd.DataFrame:
@@ -222,14 +223,18 @@ class MultipleEngine(BaseEngine):
                 f"be valid. Raise {mention('max_fit_rows')}"
             )
 
-    def _draw(self, X: TableLike, table: Table, first_row: int, fitted_on: str) -> Draws:
+    def _draw(
+        self, X: TableLike, table: Table, first_row: int, fitted_on: str, is_chunk: bool = False
+    ) -> Draws:
         backend, description = self._backend(), self.description_
         check_draws(backend, table.n_rows, description.layout.n_columns, self.chain_.m)
         rows = description.rows(table, backend)
         order, chain = description.order(rows), self.chain_
         if backend.name != "cpu":
             chain = chain.moved(backend.to_device)
-        return self._write(X, rows, order, chain.run(rows, order, first_row), first_row, fitted_on)
+        with show_progress(self.verbose):
+            tables = chain.run(rows, order, first_row, is_chunk)
+        return self._write(X, rows, order, tables, first_row, fitted_on)
 
     def _write(
         self,

@@ -11,7 +11,7 @@ from gpuimpute.backend.types import Array
 from gpuimpute.imputation.training import Training
 from gpuimpute.models.binning import fit_binning
 from gpuimpute.models.ridge import solve_ridge
-from gpuimpute.progress import logger
+from gpuimpute.progress import Progress
 from gpuimpute.rules.censoring.model import Censoring
 from gpuimpute.rules.rows import EncodedRows
 from gpuimpute.seeds import DRAWS
@@ -24,7 +24,7 @@ from gpuimpute.uncertainty.column_model import (
     fit_column_model,
 )
 from gpuimpute.uncertainty.completions import ObservedValues, Purpose
-from gpuimpute.uncertainty.constraints import draw_censored, fit_censored
+from gpuimpute.uncertainty.constraints import draw_censored, update_censored
 from gpuimpute.uncertainty.convergence import LEAST_PASSES, ChainHistory, summarise
 from gpuimpute.uncertainty.design import Choice, Design, TermCatalogue
 from gpuimpute.uncertainty.steps import Step, Task, VisitPlan, choose_blocks
@@ -42,6 +42,8 @@ _LEAST_DONORS = 2**12
 # The gaps that the fitted rows lack are rare, so their models can be smaller.
 _SPARE_DONORS = 2**14
 _SPARE_ROUNDS = ((1, 1), (1, 3), (1, 5), (2, 1), (2, 2), (2, 3), (2, 5), (2, 7))  # sides, level
+# Trying the trend of `precision.py` makes a model a third slower, so only the last passes do.
+_PASSES_WITH_RATIO = 2
 _MOST_SPLIT_COLUMNS = 32  # In a wider table, trees split on the most correlated columns.
 _SAMPLE_ROWS, _SAMPLE_CELLS = 2**13, 2**20  # on the host, for correlations and blocks
 _KEPT_DISTANCES = 256
@@ -167,20 +169,29 @@ class _Fitter:
 
     def advance_to(self, n_passes: int, first: int = 0) -> None:
         """Make the passes from number `first` up to `n_passes`."""
-        for number in range(first, n_passes):
-            logger.info("Drawing %d tables: pass %d", self.settings.m, len(self.passes) + 1)
-            models = []
+        numbers = range(first, n_passes)
+        work = sum(self._work(task, n_passes - 1 - k) for k in numbers for task in self.tasks)
+        progress = Progress(f"passes up to {n_passes}", work)
+        for number in numbers:
+            doing = f"Drawing {self.settings.m} tables: pass {len(self.passes) + 1}"
+            progress.begin(doing)
+            models, passes_left = [], n_passes - 1 - number
             for task in self.tasks:
-                fitted, design = self._fit(task, number, passes_left=n_passes - 1 - number)
+                fitted, design = self._fit(task, number, passes_left)
                 with self.backend.stage("draw"):
                     sampler = fitted.model.sampler(design, fitted.effects, task.rows)
                     redraw(self.completions, self.rows, task, sampler, number)
                 if self.training.for_new_rows:
                     models.append(fitted.model)
-            censoring = self._fit_censored(number)
+                progress.advance(self._work(task, passes_left))
+            censoring = update_censored(self.completions, self.rows, self._latest_censoring())
             draw_censored(self.completions, self.rows, censoring, number)
             self.passes.append(ChainPass(tuple(models), censoring))
             self.traces.append(self._summarise())
+
+    def _work(self, task: Task, passes_left: int) -> int:
+        """The donors of a task's model, to which its time is roughly proportional."""
+        return _sample_size(int(self.n_donors[task.step.column]), passes_left, MAX_FIT_ROWS)
 
     def history(self) -> ChainHistory:
         return ChainHistory(
@@ -200,11 +211,11 @@ class _Fitter:
         )
         return ChainFit(chain, self.completions.tables, self.history())
 
-    def _fit_censored(self, number: int) -> tuple[Censoring, ...]:
-        # Without other gaps the model's data never change, so its first fit serves every pass.
-        if self.passes and not self.tasks:
+    def _latest_censoring(self) -> tuple[Censoring, ...]:
+        if self.passes:
             return self.passes[-1].censoring
-        return fit_censored(self.completions, self.rows, number)
+        first = self.chain.first_censoring
+        return () if first is None else (first,) * self.settings.m
 
     def _fit(
         self, task: Task, number: int, passes_left: int = 0, most: int = MAX_FIT_ROWS
@@ -229,6 +240,7 @@ class _Fitter:
             n_trees=self.settings.n_trees,
             number=number,
             with_groups=self.n_groups > 1 and not step.whole_groups,
+            with_ratio=passes_left < _PASSES_WITH_RATIO,
         )
         if len(task.rows) and not step.unknown and not passes_left:
             self._note_causes(step.column, choice, fitted)
@@ -282,7 +294,6 @@ class _Fitter:
 
     def _fit_spare(self) -> tuple[ColumnModel, ...]:
         """Fit models for the kinds of gap that only new rows could have, to the final tables."""
-        logger.info("Fitting the other columns, for new rows")
         timeline, steps = self.completions.timeline, list(self.chain.plan.steps())
         if timeline is not None:
             longest = timeline.longest
@@ -292,9 +303,12 @@ class _Fitter:
                 replace(s, sides=sides, level=level) for s in plain for sides, level in rounds
             ]
         fitted, no_rows = {task.step for task in self.tasks}, self.backend.xp.arange(0)
-        models = []
-        for step in (step for step in steps if step not in fitted):
+        steps = [step for step in steps if step not in fitted]
+        models, progress = [], Progress("other columns", len(steps))
+        progress.begin("Fitting the other columns, for new rows")
+        for step in steps:
             most = _LEAST_DONORS if step.sides else _SPARE_DONORS
             found, _ = self._fit(Task(step, no_rows), number=0, most=most)
             models.append(found.model)
+            progress.advance(1)
         return tuple(models)

@@ -30,6 +30,7 @@ _UNSTABLE_STDERR, _STABLE_STDERR = 0.1, 0.05
 # D1 on k terms has k (m - 1) degrees of freedom between the tables. Up to this many, its
 # denominator's degrees of freedom rest on a rough formula, and the test loses much of its power.
 _FEW_BETWEEN_DF = 4
+_MOST_SHOWN = 20  # A repr shows this many terms, and `to_frame` has them all.
 
 
 class JointTest(NamedTuple):
@@ -155,14 +156,16 @@ class Pooled:
         return JointTest(statistic, float(tail), (k, df), tuple(names[at] for at in chosen))
 
     def __repr__(self) -> str:
-        table = self.to_frame(mc_error=True).to_string(float_format="{:.4g}".format)
+        frame = self.to_frame(mc_error=True)
+        table = frame.to_string(float_format="{:.4g}".format, max_rows=_MOST_SHOWN)
         return f"{self._title()}\n{table}"
 
     def _repr_html_(self) -> str:
         return html_summary(self._title(), self.to_frame(mc_error=True))
 
     def _title(self) -> str:
-        return f"Pooled by Rubin's rules, with {100 * self.confidence:g}% intervals"
+        tables = "" if self.estimates is None else f" from {len(self.estimates)} tables"
+        return f"Pooled{tables} by Rubin's rules, with {100 * self.confidence:g}% intervals"
 
 
 @checking_options

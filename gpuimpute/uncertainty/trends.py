@@ -28,7 +28,7 @@ from gpuimpute.uncertainty.design import Design, sum_stretches
 
 _SLOPE_UNIT = 2**20  # Slopes are whole multiples of one over this, so that trends are exact.
 _STEEPEST = 2**12  # Steeper slopes could take a sum past 2**53.
-_RIDGE_ROWS = 0.1  # The penalty is only there to keep collinear terms solvable.
+RIDGE_ROWS = 0.1  # The penalty is only there to keep collinear terms solvable.
 _LEAST_SPREAD = 0.3  # of the usual one. A residual is divided by it, so it must not come near 0.
 # In a half sample, a useless term explains about this many rows' noise. The spread follows the
 # terms only as far as they explain more.
@@ -45,33 +45,45 @@ class LeastSquares(NamedTuple):
     targets: np.ndarray  # (k,): the targets' columns
     constant: int  # the constant's column
     explained: np.ndarray  # (m, 1, k): the share of each target's variance
+    variances: np.ndarray  # (m, 1, k): of the residuals, in squared deviations of the target
 
     def coefficients(self, shrinkage: np.ndarray | float = 1.0) -> np.ndarray:
         """Return (m, q, k) whole slopes with the intercept, after scaling them by `shrinkage`."""
         slopes = self.slopes * shrinkage
         intercepts = self.means[:, :, self.targets] - self.means @ slopes
         slopes[:, self.constant] = intercepts[:, 0] / TERM_UNIT
-        return np.rint(slopes.clip(-_STEEPEST, _STEEPEST) * _SLOPE_UNIT)
+        return whole_slopes(slopes)
+
+
+def whole_slopes(slopes: np.ndarray) -> np.ndarray:
+    """Round slopes to the grid on which `predict` is exact."""
+    return np.rint(slopes.clip(-_STEEPEST, _STEEPEST) * _SLOPE_UNIT)
+
+
+def cross_products(backend: Backend, pieces: Iterable[Array]) -> np.ndarray:
+    """Return the host (m, q, q) products X'X of an (m, n, q) design that comes in `pieces`."""
+    products = [backend.xp.matmul(piece.transpose(0, 2, 1), piece) for piece in pieces]
+    return np.asarray(np.sum([backend.to_host(one) for one in products], axis=0))
 
 
 def least_squares(
-    backend: Backend, pieces: Iterable[Array], predictors: np.ndarray, n_targets: int, constant: int
+    products: np.ndarray, predictors: np.ndarray, n_targets: int, constant: int
 ) -> LeastSquares:
-    """Regress the first `n_targets` columns of an (m, n, q) design that comes in `pieces`."""
-    xp, targets = backend.xp, np.arange(n_targets)
-    products = np.sum(
-        [backend.to_host(xp.matmul(piece.transpose(0, 2, 1), piece)) for piece in pieces], axis=0
-    )
+    """Regress the first `n_targets` columns of a design, given its `cross_products`."""
+    targets = np.arange(n_targets)
     sums = products[:, constant : constant + 1] / TERM_UNIT
     means = sums / (sums[0, 0, constant] / TERM_UNIT)
     scatter = products - sums.transpose(0, 2, 1) * means
 
     xtx, xty = scatter[:, predictors[:, None], predictors], scatter[:, predictors, :n_targets]
     slopes = np.zeros((*scatter.shape[:2], n_targets))
-    slopes[:, predictors] = solve_ridge(xtx, xty, _RIDGE_ROWS * TERM_UNIT**2)
+    slopes[:, predictors] = solve_ridge(xtx, xty, RIDGE_ROWS * TERM_UNIT**2)
     explained = (slopes[:, predictors] * xty).sum(axis=1, keepdims=True)
     total = scatter[:, None, targets, targets]
-    return LeastSquares(slopes, means, targets, constant, explained / np.maximum(total, 1))
+    variances = (total - explained) / products[0, constant, constant]
+    return LeastSquares(
+        slopes, means, targets, constant, explained / np.maximum(total, 1), variances
+    )
 
 
 def predict(backend: Backend, design: Array, coefficients: Array) -> Array:
@@ -97,7 +109,9 @@ class Spread:
         design = cls._design(backend, terms, trends)
         design[:, :, 0] = xp.minimum(xp.abs(terms[:, :, 0] - trends[:, :, 0]), TERM_LIMIT)
         predictors = np.array([*range(1, n_terms - 1), n_terms])
-        found = least_squares(backend, [design], predictors, 1, constant=n_terms - 1)
+        found = least_squares(
+            cross_products(backend, [design]), predictors, 1, constant=n_terms - 1
+        )
         by_chance = _CHANCE_ROWS * len(predictors) / n_rows
         trust = np.clip(1 - by_chance / np.maximum(found.explained, 1e-12), 0, 1)
         least = _LEAST_SPREAD * found.means[:, :, 0] + 1

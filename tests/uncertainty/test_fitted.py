@@ -132,3 +132,24 @@ def test_the_gpu_draws_new_rows_alike_and_more_tables_cost_no_more_calls(cuda, c
     assert calls[1] < 1.15 * calls[0]
     on_cpu = gi.MultipleImputer(6, max_iter=1, device="cpu", random_state=0).fit(table)
     assert_same(imputer.transform(table[:20]), on_cpu.transform(table[:20]))
+
+
+def test_fitting_and_drawing_report_shares_that_rise_to_the_whole(caplog):
+    with caplog.at_level("INFO", "gpuimpute"):
+        gi.multiple_impute(related(600)[1], 2, max_fit_rows=300, max_iter=3, random_state=0)
+    reports = [record.progress for record in caplog.records if hasattr(record, "progress")]
+    for task in ("passes up to 3", "all rows"):
+        shares = [report.share for report in reports if report.task == task]
+        assert shares == sorted(shares) and (shares[0], shares[-1]) == (0, 1) and len(shares) > 5
+
+
+def test_a_trend_keeps_an_interaction_with_the_drawn_column():
+    """A plain regression, even with products among its terms, gives 0.44 here."""
+    z, x, noise, chance = np.random.default_rng(0).normal(size=(4, 8000))
+    y = x + z + 0.5 * x * z + noise
+    table = pd.DataFrame({"z": z, "x": np.where(chance + z > 0.5, np.nan, x), "y": y})
+    slopes = [
+        LinearRegression().fit(np.column_stack([one.x * z, one.x, z]), y).coef_[0]
+        for one in gi.multiple_impute(table, 5, random_state=0)
+    ]
+    assert np.mean(slopes) == pytest.approx(0.5, abs=0.025)

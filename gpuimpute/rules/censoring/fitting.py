@@ -21,6 +21,7 @@ _MOST_FEATURES, _MOST_LEVELS = 32, 8
 _ROWS_A_TERM = 8  # A small sample gets one feature, and one factor, for this many rows at most.
 # EM is slow when most of a column is censored. More steps help only there, and cost time.
 _STEPS_ALONE, _STEPS_TOGETHER = 40, 60
+_STEPS_A_PASS = 16  # A chain of draws has five passes or more, and each goes on from the last.
 # So many columns are taken for readings of one kind, as in proteomics. They then share a scale and
 # a prior on their noise, which steadies the columns that have few observed values.
 _MANY_COLUMNS = 20
@@ -48,16 +49,29 @@ def fit_censoring(sample: CensoredSample) -> Censoring:
         state = model.expect(sample.values, sample.limits, sample.matrix, np)
         features = _choose_features(sample, state.scores)
         design = design_matrix(features, sample.matrix, np)
-        usable_slopes = np.vstack(
-            [np.ones(len(sample.signs), bool), sample.allowed.T[features[:, 0].astype(int)]]
-        )
-        slopes = fit_ridge(design, state.scores, 1.0, usable=usable_slopes)
+        slopes = fit_ridge(design, state.scores, 1.0, usable=_usable_terms(sample, features, 0))
         residuals = state.scores - design @ slopes
         loadings = _principal_axes(residuals * sample.shares_factors)
         noise = np.maximum(residuals.var(axis=0) - (loadings**2).sum(axis=0), 0.1)
         model = replace(model, features=features, slopes=slopes, loadings=loadings, noise=noise)
-        usable = np.vstack([usable_slopes, *[sample.shares_factors] * len(loadings)])
+        usable = _usable_terms(sample, features, len(loadings))
         return _run_em(model, state, design, usable, sample.weights, _STEPS_TOGETHER)
+
+
+def update_censoring(model: Censoring, sample: CensoredSample) -> Censoring:
+    """Move a fitted model towards a changed sample. It keeps its scales and its features."""
+    with one_thread():
+        state = model.expect(sample.values, sample.limits, sample.matrix, np)
+        design = design_matrix(model.features, sample.matrix, np)
+        usable = _usable_terms(sample, model.features, len(model.loadings))
+        return _run_em(model, state, design, usable, sample.weights, _STEPS_A_PASS)
+
+
+def _usable_terms(sample: CensoredSample, features: np.ndarray, n_factors: int) -> np.ndarray:
+    """(1 + c + k, q) bool: the intercept, features and factors of each column's regression."""
+    intercept, allowed = np.ones(len(sample.signs), bool), sample.allowed.T
+    factors = [sample.shares_factors] * n_factors
+    return np.vstack([intercept, allowed[features[:, 0].astype(int)], *factors])
 
 
 def _run_em(
@@ -68,7 +82,7 @@ def _run_em(
     weights: np.ndarray,
     n_steps: int,
 ) -> Censoring:
-    """Improve `model`. `usable` is (1 + c + k, q) bool: the terms of each column's regression."""
+    """Improve `model`. `usable` is what `_usable_terms` returns."""
     (n, n_slopes), (n_terms, q) = design.shape, usable.shape
     penalty = np.array([1e-3] + [1.0] * (n_terms - 1))  # The intercept is all but free.
     n_observed = n - np.bincount(state.columns, minlength=q)

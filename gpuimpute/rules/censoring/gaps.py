@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
-from gpuimpute.rules.censoring.fitting import CensoredSample, fit_censoring
+from gpuimpute.rules.censoring.fitting import CensoredSample, fit_censoring, update_censoring
 from gpuimpute.rules.censoring.model import Censoring
 
 # The model is fitted on a sample. A larger one would take longer, and hardly change it.
@@ -40,19 +40,26 @@ class CensoredGaps:
     allowed: np.ndarray
     shares_factors: np.ndarray
 
-    def fit(self, matrix: Array, rng: np.random.Generator | None = None) -> Censoring:
-        """Fit the model to a sample of the rows, whatever `matrix` holds in the censored gaps.
+    def fit(self, matrix: Array) -> Censoring:
+        """Fit the model to a sample of the rows, whatever `matrix` holds in the censored gaps."""
+        return fit_censoring(self._sample(matrix, None))
 
-        A chain of draws passes its current table, and `rng`. The rows then get the random weights
-        of a Bayesian bootstrap, so that the model differs between draws as far as it is uncertain.
+    def update(self, model: Censoring, matrix: Array, rng: np.random.Generator) -> Censoring:
+        """Move `model` towards the current table of a chain of draws.
+
+        The rows get the random weights of a Bayesian bootstrap, so that the model differs between
+        draws as far as it is uncertain.
         """
+        return update_censoring(model, self._sample(matrix, rng))
+
+    def _sample(self, matrix: Array, rng: np.random.Generator | None) -> CensoredSample:
         n_rows, p = len(matrix), len(self.n_levels)
         size = min(n_rows, _SAMPLE_ROWS, max(200, _SAMPLE_CELLS // p))
         rows = np.sort(np.random.default_rng(0).choice(n_rows, size, replace=False))
         on_device, to_host = self.backend.to_device(rows), self.backend.to_host
         some, limits = matrix[on_device], to_host(self.limits[on_device])
         weights = np.ones(size) if rng is None else rng.exponential(size=size)
-        sample = CensoredSample(
+        return CensoredSample(
             values=np.where(np.isnan(limits), to_host(self.own_units(some)), np.nan),
             limits=limits,
             signs=self.signs,
@@ -62,7 +69,6 @@ class CensoredGaps:
             allowed=self.allowed,
             shares_factors=self.shares_factors,
         )
-        return fit_censoring(sample)
 
     def take(self, rows: Array | slice) -> CensoredGaps:
         """The gaps of some of the rows."""
