@@ -84,16 +84,15 @@ def run(context: Context) -> dict[str, Any]:
 
 
 def render(result: dict[str, Any], folder: Path) -> str:
-    def listed(warned: bool) -> str:
-        kinds = {k: o for k, o in result["kinds"].items() if (k in WARNED_OF) == warned}
-        return ", ".join(f"{k} {o['right']}/{o['judged']} ({o['n']})" for k, o in kinds.items())
-
-    table = draw.table(
-        [f"On {result['n_tables']} tables", "Right / judged (all found)"],
-        [["An ordinary run warns", listed(True)], ["Only `inspect` tells", listed(False)]],
-    )
-    found = ", ".join(f"{kind} {o['found']}/{o['n']}" for kind, o in result["planted"].items())
-    lead = "Of what `bench/planted.py` plants in these tables, it finds, as sure or as possible"
+    kinds = sorted(result["kinds"].items(), key=lambda item: item[0] not in WARNED_OF)
+    rows = [
+        [kind, "yes" if kind in WARNED_OF else "", one["n"], f"{one['right']} of {one['judged']}"]
+        for kind, one in kinds
+    ]
+    header = ["Kind", "A run warns", f"Found in {result['n_tables']} tables", "Right"]
+    table = draw.table(header, rows)
+    found = ", ".join(f"{kind} {o['found']} of {o['n']}" for kind, o in result["planted"].items())
+    lead = "`bench/planted.py` plants oddities in these tables. Found, as sure or as possible"
     return f"{table}\n\n{lead}: {found}."
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import sklearn
 from sklearn import ensemble, tree
 from sklearn.model_selection import RepeatedStratifiedKFold, cross_val_score
 
@@ -16,7 +17,8 @@ from bench import draw
 from bench.context import Context, attempt
 
 CASES = {
-    "forest": ("10 x 10-fold of a 100-tree forest on vehicle", 5),
+    "forest": ("10 x 10-fold of a 100-tree forest on vehicle", 10),
+    "weighted forest": ("The same with sample weights", 10),
     "tree": ("1,000 bootstrap resamples of a tree on 100 rows of vehicle", 20),
 }
 
@@ -26,7 +28,10 @@ def race(path: str, case: str, n_jobs: int, quick: bool) -> dict[str, Any]:
     X = Context(Path(path)).table("vehicle")
     y = X.pop("Class").to_numpy(str)
     X = X.to_numpy(float)
-    if case == "forest":
+    weights = None
+    if case == "weighted forest":
+        weights = np.random.default_rng(0).lognormal(0, 0.7, len(y))
+    if case != "tree":
         ours, theirs = gi.RandomForestClassifier(100), ensemble.RandomForestClassifier(100)
         folds = RepeatedStratifiedKFold(n_splits=10, n_repeats=10, random_state=0)
         splits = list(folds.split(X, y))
@@ -39,23 +44,38 @@ def race(path: str, case: str, n_jobs: int, quick: bool) -> dict[str, Any]:
         draws = rng.integers(100, size=(1000, 100))
         splits = [(drawn, np.setdiff1d(np.arange(100), drawn)) for drawn in draws]
     theirs.set_params(random_state=0)
+    params = {}
+    if weights is not None:
+        sklearn.set_config(enable_metadata_routing=True)  # so that its score is weighted too
+        theirs.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
+        params = {"sample_weight": weights}
     runners = {
         "ours": lambda cv: (
             gi.estimate_accuracy(
-                ours, X, y, cv=cv, device="cpu", n_jobs=n_jobs, random_state=0
+                ours,
+                X,
+                y,
+                cv=cv,
+                sample_weight=weights,
+                device="cpu",
+                n_jobs=n_jobs,
+                random_state=0,
             ).scores
         ),
-        "scikit-learn": lambda cv: cross_val_score(theirs, X, y, cv=cv, n_jobs=n_jobs),
+        "scikit-learn": lambda cv: cross_val_score(
+            theirs, X, y, cv=cv, n_jobs=n_jobs, params=params
+        ),
     }
-    found = {}
+    # CPU time is the steadier, but it would miss scikit-learn's worker processes.
+    found, clock = {}, time.process_time if n_jobs == 1 else time.perf_counter
     for name, runner in runners.items():
         runner(splits[: 2 * n_jobs])
         seconds = []
         # The best of three for each side, where that takes seconds and not minutes.
         for _ in range(3 if case == "tree" else 1):
-            started = time.perf_counter()
+            started = clock()
             scores = runner(splits[: len(splits) // 20] if quick else splits)
-            seconds.append(time.perf_counter() - started)
+            seconds.append(clock() - started)
         found[name] = {"seconds": min(seconds), "accuracy": 100 * float(scores.mean())}
     return found
 
@@ -95,8 +115,8 @@ def render(result: dict[str, Any], folder: Path) -> str:
     ]
     return (
         "`estimate_accuracy` on the CPU against `cross_val_score`, with the same resamples and the "
-        "same `n_jobs`, in one process. Compiling and starting workers are not timed.\n\n"
-        + draw.table(header, rows)
+        "same `n_jobs`, in one process. Compiling and starting workers are not timed. One thread "
+        "is timed in CPU seconds.\n\n" + draw.table(header, rows)
     )
 
 

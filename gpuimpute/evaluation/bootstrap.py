@@ -1,8 +1,8 @@
 """Estimates that correct a model's score on its own training rows, which is the apparent score.
 
 They are the .632 bootstrap (Efron 1983), the .632+ rule (Efron and Tibshirani 1997), and the
-optimism bootstrap (Efron 1983; Harrell, Lee and Mark 1996). Each returns a mean value, from which
-`Score.from_mean` makes the score.
+optimism bootstrap (Efron 1983; Harrell, Lee and Mark 1996). The first two return a mean value,
+from which `Score.from_mean` makes the score.
 """
 
 from __future__ import annotations
@@ -19,20 +19,32 @@ _MEMORISING = 0.25
 _DRAWN, _LEFT_OUT = 0.632, 0.368
 
 
-def warn_if_memorising(
-    left_out: ScoreTotals, apparent: ScoreTotals, model: str, method: str
-) -> None:
-    """Such a model's apparent score says nothing, yet `method` gives it credit for it."""
-    score = apparent.score
-    if score.kind not in ("share", "loss"):
-        return
-    own_loss = _as_loss(score, float(apparent.means[0]))
-    if own_loss < _MEMORISING * _as_loss(score, mean_of_defined(left_out.means)):
+def warn_if_memorising(left_out: Tally, apparent: Tally, key: str, model: str, method: str) -> None:
+    """Such a model's apparent score says nothing, yet `method` gives it credit for it.
+
+    `key` names the score in both tallies.
+    """
+    on_others, on_own = left_out.totals[key], apparent.totals[key]
+    score = on_own.score
+    if score.kind in ("share", "loss"):
+        own_loss = _as_loss(score, float(on_own.means[0]))
+        other_loss = _as_loss(score, mean_of_defined(on_others.means))
+    else:  # A slope or a user's scorer has no known scale, so the predictions are judged instead.
+        own_loss, other_loss = _plain_loss(apparent), _plain_loss(left_out)
+    others = "'kfold' or 'bootstrap632+'" if score.has_row_losses else "'kfold'"
+    if own_loss < _MEMORISING * other_loss:
         warn_caller(
-            f"{model} nearly memorises its training rows ({score.name} {apparent.scores[0]:.3g} "
-            f"on them, {mean_of_defined(left_out.scores):.3g} on rows left out), so the {method} "
-            "bootstrap is too optimistic; use the method 'kfold' or 'bootstrap632+'"
+            f"{model} nearly memorises its training rows ({score.name} {on_own.scores[0]:.3g} "
+            f"on them, {mean_of_defined(on_others.scores):.3g} on rows left out), so the {method} "
+            f"bootstrap is too optimistic; use the method {others}"
         )
+
+
+def _plain_loss(tally: Tally) -> float:
+    """The share of the scored rows that were predicted wrongly, or their mean squared error."""
+    labels, is_scored = tally.problem.labels, tally.predictions.counts > 0
+    misses = tally.predictions.predicted[is_scored] - labels.values[is_scored]
+    return float(np.mean(misses**2 if labels.classes is None else misses != 0))
 
 
 def blend_632(left_out: ScoreTotals, apparent: ScoreTotals) -> float:
@@ -60,6 +72,11 @@ def rule_632_plus(apparent: float, left_out: float, no_information: float) -> fl
     overfitting = (capped - apparent) / (no_information - apparent) if capped > apparent else 0.0
     extra_weight = _LEFT_OUT * _DRAWN * overfitting / (1 - _LEFT_OUT * overfitting)
     return _LEFT_OUT * apparent + _DRAWN * left_out + extra_weight * (capped - apparent)
+
+
+def optimisms(on_sample: ScoreTotals, on_table: ScoreTotals) -> np.ndarray:
+    """How much higher each resample's model scores on its own sample than on the whole table."""
+    return np.asarray(on_sample.scores - on_table.scores)
 
 
 def _no_information_loss(name: str, whole: Tally) -> float:

@@ -1,4 +1,4 @@
-"""`estimate_accuracy` and `select_model`."""
+"""The public functions `estimate_accuracy` and `select_model`. `study.py` does their work."""
 
 import inspect
 from collections.abc import Mapping

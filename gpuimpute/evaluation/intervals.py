@@ -14,9 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
+from gpuimpute.evaluation.plans import BOOTSTRAPS
 from gpuimpute.evaluation.scores import Score, surprise
 from gpuimpute.evaluation.set_scores import PredictionSet
 from gpuimpute.evaluation.totals import MeanTotals, ScoreTotals, SetTotals, Tally
+from gpuimpute.models.labels import Labels
 
 _UPPER_TAIL = 0.975
 _Z = float(ndtri(_UPPER_TAIL))
@@ -30,6 +32,11 @@ _JACKKNIFE_BLOCKS = 20
 _FEW_UNITS, _FEW_FOR_A_TAIL, _FEW_OF_A_CLASS = 10, 50, 20
 _MOST_FROM_CLIPPING = 0.2
 _SKEWED_TAIL = 0.6  # The squares of normal errors have a smaller index in most samples.
+_SKEWED_TARGET = 1.5  # a skewness; it is 0 for normal values, and 2 for exponential ones
+# Held-out rows whose effects are strong by chance raise the slope that is measured. They also make
+# the final model too bold, which lowers its true slope. For least squares and a holdout of a third,
+# that multiplies the variance by 1.8. In k-fold, where every row also trains, it does not arise.
+_SLOPE_OF_A_HOLDOUT = 2.0
 
 
 class Interval(NamedTuple):
@@ -104,6 +111,8 @@ def interval(
     inflation, score = _inflation(tally, method), totals.score
     if isinstance(totals, SetTotals):
         predictions, rows = _rows_of_set(tally, groups)
+        if score.kind == "slope" and totals.round_size == 1 and method not in BOOTSTRAPS:
+            inflation *= _SLOPE_OF_A_HOLDOUT
         error = _jackknife_error(totals, predictions, rows) * math.sqrt(inflation)
         ends, name = _set_ends(score, rows, means, error)
     elif score.kind == "share":
@@ -122,11 +131,9 @@ def interval(
         name = "Student's t on the log scale"
     low, high = min(ends), max(ends)
     doubt = _doubt(score, tally, rows)
-    if (
-        doubt is None
-        and not high > low
-        and (isinstance(totals, SetTotals) or score.name == "brier")
-    ):
+    # These scores have no least width, as Wilson's interval does.
+    may_collapse = isinstance(totals, SetTotals) or score.name == "brier"
+    if doubt is None and may_collapse and not high > low:
         doubt = "the scored rows do not show how the score varies; score more of them"
     return Interval(low, high, f"{name}, on {rows.units}", doubt)
 
@@ -170,7 +177,7 @@ def _inflation(tally: Tally, method: str) -> float:
     That matters for a model which follows its rows' noise, and such a model is overconfident. For
     trees the factor is near 2, and more when the models differ by a single row.
     """
-    if len(tally.sizes) == 1 or method.startswith(("bootstrap", "optimism")):
+    if len(tally.sizes) == 1 or method in BOOTSTRAPS:
         return 1.0
     # It is rounded, so that the last bits of the probabilities do not reach the interval.
     return 1 + round(tally.predictions.overconfidence, 2) * (3 if method == "loo" else 1.5)
@@ -310,7 +317,8 @@ def _doubt(score: Score, tally: Tally, rows: _ScoredRows) -> str | None:
     if n_effective < _FEW_UNITS and not is_plain_share:
         return f"it rests on {units}, too few to show how they vary; score more of them"
     if score.kind == "loss":
-        if n_effective < _FEW_FOR_A_TAIL and rows.tail_index() > _HEAVIEST_TAIL:
+        is_skewed = rows.tail_index() > _HEAVIEST_TAIL or _has_skewed_target(tally.problem.labels)
+        if n_effective < _FEW_FOR_A_TAIL and is_skewed:
             return (
                 f"the errors are very skewed, and {units} say little about the largest; "
                 "score more of them, as k-fold does"
@@ -321,6 +329,15 @@ def _doubt(score: Score, tally: Tally, rows: _ScoredRows) -> str | None:
             "those seen; the intervals of 'rmse', 'mae' and 'r2' do"
         )
     return None
+
+
+def _has_skewed_target(labels: Labels) -> bool:
+    """All the labelled rows can show a long tail that the few scored ones happen to lack."""
+    if labels.classes is not None:
+        return False
+    known = labels.values[labels.labelled]
+    deviations = known - known.mean()
+    return bool(abs(np.mean(deviations**3)) > _SKEWED_TARGET * np.mean(deviations**2) ** 1.5)
 
 
 def _doubt_of_classes(score: Score, tally: Tally, rows: _ScoredRows) -> str | None:

@@ -105,9 +105,11 @@ class LoopedFits:
         return confidence.argmax(axis=1), confidence
 
     def _fit(self, model: Any, training: _Training) -> None:
+        """Fit each transformer of `model` in turn, and then its last step to the labelled rows."""
         *transformers, final = _steps(model)
         labelled = self.labels.labelled
         for position, step in enumerate(transformers):
+            # Rows with no label are carried along for as long as an imputer is still to come.
             if not any(map(_is_imputer, transformers[position:])):
                 training = training.where(labelled[training.rows])
             training = _Training(self._fit_transform(step, training), training.rows)
@@ -131,6 +133,7 @@ class LoopedFits:
         return {"sample_weight": self.sample_weight[training.rows]}
 
     def _fit_transform(self, step: Any, training: _Training) -> Any:
+        """Fit a transformer to the rows that it may see, and return all the rows transformed."""
         X, rows = training
         if _is_imputer(step):
             y: Any = self.labels.values[rows]
@@ -147,7 +150,10 @@ class LoopedFits:
         return step.fit(known.X, self._y(known)).transform(X)
 
     def _guard_inner_splits(self, step: Any, rows: np.ndarray) -> None:
-        """Have a step that cross-validates (a grid search, say) split distinct rows, not copies."""
+        """Have a step that cross-validates (a grid search, say) split distinct rows, not copies.
+
+        Its `cv` is replaced by a list of splits. That is also how a splitter gets the groups.
+        """
         if not (hasattr(step, "cv") and hasattr(step, "predict")) or isinstance(step.cv, str):
             return
         distinct, copy_of = np.unique(rows, return_inverse=True)
@@ -169,7 +175,8 @@ class LoopedFits:
         """Return the `predicted` and the `confidence` of `Predictions`."""
         *transformers, final = _steps(model)
         for step in transformers:
-            X = step.transform(X)
+            is_our_imputer = is_ours(step) and _is_imputer(step)
+            X = step._transform_held_out(X) if is_our_imputer else step.transform(X)
         predicted = np.asarray(to_host(final.predict(X))).ravel()
         if self.labels.classes is None:
             if not np.isfinite(predicted).all():

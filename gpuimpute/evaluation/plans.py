@@ -103,7 +103,10 @@ class DrawnPlan(ResamplingPlan):
         return Resamples(train, (train == 0) & labelled)
 
     def _uniform(self, start: int, stop: int, xp: ArrayModule) -> Array:
-        """The rows `start:stop` of an endless table of uniform numbers, n_units + 1 wide."""
+        """The rows `start:stop` of an endless table of uniform numbers, n_units + 1 wide.
+
+        A row's first number is a holdout's offset, and the others are one for each unit.
+        """
         width = len(self.strata) + 1
         origin = mix(np.array([self.seed + 1], np.uint64))[0]
         hashes = mix(xp.arange(start * width, stop * width).astype(np.uint64) + origin)
@@ -113,6 +116,7 @@ class DrawnPlan(ResamplingPlan):
 
     def _places(self, uniform: Array, xp: ArrayModule) -> Array:
         """Each unit's place in a queue that is sorted by stratum, and shuffled within each."""
+        # A random fraction cannot bridge the step of 2 between one stratum and the next.
         queue = xp.argsort(2 * xp.asarray(self.strata) + uniform[:, 1:], axis=1, kind="stable")
         places = xp.empty(queue.shape, np.int64)
         places[xp.arange(len(queue))[:, None], queue] = xp.arange(queue.shape[1])
@@ -123,9 +127,8 @@ class DrawnPlan(ResamplingPlan):
         repeat, fold = np.divmod(np.arange(start, stop), self.size)
         uniform = self._uniform(int(repeat[0]), int(repeat[-1]) + 1, xp)
         fold_of_unit = self._places(uniform, xp) % self.size
-        is_held_out: Array = fold_of_unit[xp.asarray(repeat - repeat[0])] == xp.asarray(
-            fold[:, None]
-        )
+        by_resample = fold_of_unit[xp.asarray(repeat - repeat[0])]
+        is_held_out: Array = by_resample == xp.asarray(fold[:, None])
         return is_held_out
 
     def _holdouts(self, start: int, stop: int, xp: ArrayModule) -> Array:

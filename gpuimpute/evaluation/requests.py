@@ -15,7 +15,7 @@ from sklearn.pipeline import Pipeline
 from gpuimpute.errors import InputError
 from gpuimpute.evaluation import plans, splitters
 from gpuimpute.evaluation.looped import parts, splits_by_group, takes_weights
-from gpuimpute.evaluation.scores import MeanScore, Score
+from gpuimpute.evaluation.scores import Score
 from gpuimpute.evaluation.scoring import wants_classes
 from gpuimpute.evaluation.set_scores import PredictionSet, Problem, SetScore
 from gpuimpute.models.labels import Labels, read_column
@@ -135,8 +135,7 @@ def check_score(score: Score, labels: Labels, plan: plans.ResamplingPlan) -> Non
     name = score.name
     if name == "r2" and np.nanmin(labels.values) == np.nanmax(labels.values):
         raise InputError("y is constant, so r2 is not defined; use scoring 'rmse' or 'mae'")
-    has_row_losses = isinstance(score, MeanScore) and name not in ("auc", "balanced_accuracy")
-    if plan.method == "bootstrap632+" and not has_row_losses:
+    if plan.method == "bootstrap632+" and not score.has_row_losses:
         raise InputError(
             f"the .632+ rule needs a loss for each row, which {name} does not have; "
             "use the method 'kfold' or 'bootstrap632', or another score"

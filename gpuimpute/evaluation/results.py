@@ -1,4 +1,4 @@
-"""What `estimate_accuracy` and `select_model` hand back."""
+"""The results of `estimate_accuracy` and `select_model`, and how they show themselves."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -15,6 +15,7 @@ from gpuimpute.evaluation.looped import LoopedFits
 from gpuimpute.evaluation.plans import ResamplingPlan
 from gpuimpute.evaluation.predictions import Predictions
 from gpuimpute.evaluation.totals import Tally
+from gpuimpute.progress import share_done
 
 Fits = BatchedFits | LoopedFits
 Chunk = tuple[int, int, Predictions]  # its first resample, the one after its last, and their result
@@ -35,7 +36,7 @@ def run_plan(
     name: str,
 ) -> None:
     """Fit every resample, and add its predictions to each tally. `seeds` is (n_resamples,)."""
-    _log.info("%s: %s", name, plan.description)
+    _log.info("%s: %s", name, plan.description, extra=share_done(name, 0, plan.n_resamples))
     if executor is None:
         chunks = _run_here(fits, plan, 0, seeds)
     else:
@@ -46,7 +47,8 @@ def run_plan(
             tally.add(start, stop, predictions)
         if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
             reported = time.monotonic()
-            _log.info("%s: %d of %d resamples done", name, stop, plan.n_resamples)
+            done = stop, plan.n_resamples
+            _log.info("%s: %d of %d resamples done", name, *done, extra=share_done(name, *done))
 
 
 def _run_here(fits: Fits, plan: ResamplingPlan, first: int, seeds: np.ndarray) -> Iterator[Chunk]:

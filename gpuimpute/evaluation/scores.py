@@ -41,6 +41,11 @@ class Score:
     def greater_is_better(self) -> bool:
         return self.kind in ("share", "scorer") or self.name == "r2"
 
+    @property
+    def has_row_losses(self) -> bool:
+        """Whether one row's prediction and label are enough to give its loss."""
+        return self.kind == "loss" or self.name == "accuracy"
+
     def from_mean(self, mean: np.ndarray | float, variance: np.ndarray | float) -> np.ndarray:
         """The score, from the mean of its values and the variance of the target."""
         if self.name == "rmse":

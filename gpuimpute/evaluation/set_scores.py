@@ -23,7 +23,10 @@ from gpuimpute.table.containers import take_rows
 
 # A probability of 0 or 1 has no log odds. With a wider range, one such row would decide a slope.
 _LEAST_PROBABILITY = 1e-6
-_MOST_STEPS, _SETTLED = 100, 1e-10  # of Newton's method, which as a rule needs fewer than ten steps
+# Newton's method as a rule needs fewer than ten steps. Each squares the error that is left, so a
+# last step of this size leaves about 1e-10.
+_MOST_STEPS, _SETTLED = 100, 1e-5
+_ROUNDING = 1e-12  # of a mean log loss
 
 
 class Problem(NamedTuple):
@@ -111,24 +114,31 @@ def _slope_of_class(is_positive: np.ndarray, chances: np.ndarray, weights: np.nd
     positives, negatives = log_odds[is_positive], log_odds[~is_positive]
     if positives.min() >= negatives.max() or positives.max() <= negatives.min():
         return np.nan  # The two sides do not overlap, so no finite slope is best.
-    design = np.column_stack([np.ones(len(log_odds)), log_odds - log_odds.mean()])
+    return _logistic_slope(log_odds - log_odds.mean(), is_positive, weights)
 
-    def deviance(coefficients: np.ndarray) -> float:
-        linear = design @ coefficients
-        return float(weights @ (np.logaddexp(0, linear) - is_positive * linear))
 
-    coefficients = np.array([logit(np.average(is_positive, weights=weights)), 0.0])
+def _logistic_slope(x: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> float:
+    """Fit an intercept and a slope by Newton's method. Return the slope, or NaN if it fails."""
+    design = np.array([np.ones(len(x)), x])
+    weighted = design * weights
+    of_positives = weighted @ is_positive
+
+    def loss_at(coefficients: np.ndarray) -> float:
+        return float(weights @ np.logaddexp(0, coefficients @ design) - coefficients @ of_positives)
+
+    coefficients = np.array([logit(of_positives[0] / weights.sum()), 0.0])
+    loss = loss_at(coefficients)
     for _ in range(_MOST_STEPS):
-        fitted = expit(design @ coefficients)
-        information = design.T @ (design * (weights * fitted * (1 - fitted))[:, None])
-        step = np.linalg.solve(information, design.T @ (weights * (is_positive - fitted)))
-        # A full step of Newton's method can overshoot, so it is halved until it helps.
-        before = deviance(coefficients) * (1 + _SETTLED)
-        while deviance(coefficients + step) > before:
+        fitted = expit(coefficients @ design)
+        information = weighted * (fitted * (1 - fitted)) @ design.T
+        step = np.linalg.solve(information, of_positives - weighted @ fitted)
+        if abs(step[1]) < _SETTLED * (1 + abs(coefficients[1])):
+            return float(coefficients[1] + step[1])
+        # A full step can overshoot, so it is halved until it does no harm.
+        tolerated = loss + _ROUNDING * weights.sum()
+        while (loss := loss_at(coefficients + step)) > tolerated:
             step /= 2
         coefficients += step
-        if abs(step[1]) < _SETTLED * (1 + abs(coefficients[1])):
-            return float(coefficients[1])
     return np.nan
 
 
@@ -203,7 +213,12 @@ def from_scorer(name: str, scorer: Callable[..., Any]) -> SetScore:
     reads_rows = not type(scorer).__module__.startswith("sklearn.")
 
     def function(predictions: PredictionSet) -> float:
-        problem, row = predictions.problem, predictions.row
+        problem = predictions.problem
+        if not problem.is_weighted:
+            # The weights then count a bootstrap's copies, and the scorer may take no weights.
+            copies = predictions.weights.astype(np.int64)
+            predictions = predictions.take(np.repeat(np.arange(len(copies)), copies))
+        row = predictions.row
         X = take_rows(problem.X, row) if reads_rows else row[:, None]
         replay = _ReplayedRegressor if problem.labels.classes is None else _ReplayedClassifier
         weights = {"sample_weight": predictions.weights} if problem.is_weighted else {}

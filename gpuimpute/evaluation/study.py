@@ -1,4 +1,10 @@
-"""One table, one plan of resamples and some scores, on which estimators are then measured."""
+"""Run a validation from end to end. This is the module to read first.
+
+A `Study` holds one table, one plan of resamples (`plans.py`) and some scores (`scoring.py`). To
+measure an estimator, it fits every resample (`running.py`) and adds the predictions to tallies
+(`totals.py`). It then turns each score's totals into an estimate, with the help of `bootstrap.py`,
+and into an interval (`intervals.py`).
+"""
 
 from __future__ import annotations
 
@@ -147,6 +153,7 @@ class Study:
             totals, held_out, self.plan.method, found.mean, found.variance, self.groups
         )
         if math.isnan(found.mean):
+            bounds = bounds._replace(low=math.nan, high=math.nan)
             warn_caller(
                 f"{score.name} is not defined for {name}, and is NaN. That happens when a class is "
                 "not scored, when all predictions are equal, or when they part the classes fully"
@@ -179,14 +186,13 @@ class Study:
             mean = bootstrap.blend_632_plus(held_out, apparent, tallies.apparent)
             return _Estimate(mean, variance, held_out.scores, resubstitution)
         if method == "bootstrap632":
-            bootstrap.warn_if_memorising(held_out, apparent, name, ".632")
+            bootstrap.warn_if_memorising(tallies.held_out, tallies.apparent, key, name, ".632")
             mean = bootstrap.blend_632(held_out, apparent)
             return _Estimate(mean, variance, held_out.scores, resubstitution)
 
-        # The optimism is how much better a model scores on its own sample than on the table.
         assert tallies.on_sample is not None and tallies.on_table is not None
-        bootstrap.warn_if_memorising(held_out, apparent, name, "optimism")
-        optimisms = tallies.on_sample.totals[key].scores - tallies.on_table.totals[key].scores
+        bootstrap.warn_if_memorising(tallies.held_out, tallies.apparent, key, name, "optimism")
+        optimisms = bootstrap.optimisms(tallies.on_sample.totals[key], tallies.on_table.totals[key])
         optimism = mean_of_defined(optimisms)
         mean = apparent.score.to_mean(resubstitution - optimism, variance)
         return _Estimate(mean, variance, resubstitution - optimisms, resubstitution, optimism)

@@ -7,7 +7,7 @@ size of a chunk nor the device changes a bit of the result.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal
 
 import numpy as np
@@ -22,6 +22,12 @@ from gpuimpute.models.labels import Labels
 # Which of a resample's predictions count: all of them, those of the rows that it did not train on,
 # or those of the rows that it did, each as often as it was drawn.
 Rows = Literal["all", "left out", "drawn"]
+
+
+@cache
+def _host() -> Backend:
+    """The CPU's backend, for sums of arrays that are already on the host. Making one is slow."""
+    return get_backend("cpu")
 
 
 class MeanTotals:
@@ -60,7 +66,7 @@ class MeanTotals:
         if row_weights is not None:
             sums, weights = sums / weights * row_weights[scored], row_weights[scored]
         truth, one_part = self.labels.values[scored], np.zeros(len(weights), np.int64)
-        mean, variance = self.score.summarize(get_backend("cpu"), sums, weights, truth, one_part, 1)
+        mean, variance = self.score.summarize(_host(), sums, weights, truth, one_part, 1)
         return float(mean[0]), float(variance[0])
 
 
@@ -74,7 +80,7 @@ class SetTotals:
     def __init__(self, score: SetScore, backend: Backend, problem: Problem, plan: ResamplingPlan):
         self.score, self.backend, self.problem = score, backend, problem
         self.means = self.scores = np.full(plan.n_resamples, np.nan)
-        self._round_size, self._scores_each = plan.round_size(), plan.holds_out_several()
+        self.round_size, self._scores_each = plan.round_size(), plan.holds_out_several()
         self._rounds: list[float] = []
         self._open_round = 0
         self._waiting: list[PredictionSet] = []  # the predictions of that round so far
@@ -88,12 +94,12 @@ class SetTotals:
             own = whole.take(slice(first, last))
             if self._scores_each:
                 self.scores[resample] = self.score.of(own)
-            if self._round_size == 1:
+            if self.round_size == 1:
                 self._rounds.append(self.scores[resample])
                 continue
-            if resample // self._round_size != self._open_round:
+            if resample // self.round_size != self._open_round:
                 self._close_round()
-            self._open_round = resample // self._round_size
+            self._open_round = resample // self.round_size
             self._waiting.append(own)
 
     def _close_round(self) -> None:

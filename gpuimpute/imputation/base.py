@@ -34,6 +34,7 @@ from gpuimpute.imputation.memory import check_fill, check_fit
 from gpuimpute.imputation.methods import (
     NOTHING,
     FittedMethod,
+    capped_errors,
     error_tables,
     fit_method,
     hidden_counts,
@@ -129,7 +130,8 @@ class Engine(BaseEngine, SharedParameters):
 
     stored_attributes = (
         *BaseEngine.stored_attributes,
-        *("indicated_", "stages_", "forest_", "errors_", "history_", "unlike_", "n_hidden_"),
+        *("indicated_", "stages_", "forest_", "errors_", "history_", "unlike_"),
+        *("n_hidden_", "capped_errors_"),
     )
     _states_errors = True  # if nobody can read `errors_`, the rough fix needs no trial
     _explains = False  # `calibration_` is needed, even if no model is kept
@@ -259,8 +261,9 @@ class Engine(BaseEngine, SharedParameters):
         self._require_fitted()
         table, backend = self._new_rows(X), self._backend()
         align(table, self.schema_)  # An absent column is an error even if there are no rows.
-        check = ModelCheck(self.description_, self._stages_on(backend), backend, self.seed_)
-        return check.run(table, self.errors_, self.n_hidden_)
+        stages = self._stages_on(backend)
+        check = ModelCheck(self.description_, stages, backend, self.seed_, self._with_history)
+        return check.run(table, self.errors_, self.n_hidden_, self.capped_errors_)
 
     @staticmethod
     def upgrade(version: int, stored: Fields) -> Fields:
@@ -273,6 +276,8 @@ class Engine(BaseEngine, SharedParameters):
             stored.setdefault("calibration_", None)
             stored.setdefault("unlike_", stored["errors_"]["error"].rename("unlike") * np.nan)
             stored.setdefault("n_hidden_", stored["errors_"]["error"].rename("n_hidden") * np.nan)
+            unknown = np.full(len(stored["errors_"]), np.nan)
+            stored.setdefault("capped_errors_", pd.DataFrame({"cap": unknown, "error": unknown}))
         return stored
 
     def after_loading(self) -> None:
@@ -412,6 +417,7 @@ class Engine(BaseEngine, SharedParameters):
         self.n_iter_ = fitted.n_iter
         self.errors_, self.unlike_ = error_tables(description, fitted, gap_counts)
         self.n_hidden_ = hidden_counts(description, fitted)
+        self.capped_errors_ = capped_errors(description, fitted)
         if self.time is None and len(fitted.stages) > 1 + (rows.censored is not None):
             with backend.stage("inspect"):
                 self._suggest_time(description.rules.view(table, schema))

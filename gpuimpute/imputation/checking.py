@@ -6,15 +6,16 @@ stored stages fill them. `holds.py` then compares each column's error with that 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from gpuimpute.backend import Backend
+from gpuimpute.backend.types import Array
 from gpuimpute.imputation.filling import run_stages
-from gpuimpute.imputation.holds import FALSE_ALARMS, Losses, chance_of_such_a_rise
+from gpuimpute.imputation.holds import FALSE_ALARMS, FittedError, Losses, chance_for_column
 from gpuimpute.imputation.roles import Description
 from gpuimpute.imputation.scoring.hiding import Hiding, choose_hidden, log_odds_of_gaps
 from gpuimpute.imputation.scoring.runs import choose_runs
@@ -75,16 +76,20 @@ class ModelCheck:
     stages: Sequence[Stage]
     backend: Backend
     seed: int
+    # Appends the rows that `keep_last` kept to the encoded values, and returns their new order.
+    with_history: Callable[[Array, Order | None, list[Stage]], tuple[Array, Order | None]]
 
-    def run(self, table: Table, fitted: pd.DataFrame, n_fitted: pd.Series) -> pd.DataFrame:
-        """Return what `Engine.check` does. It takes `errors_` and `n_hidden_`."""
-        sample = self._hide_and_fill(table) if table.n_rows and len(fitted) else None
+    def run(
+        self, table: Table, fitted: pd.DataFrame, n_fitted: pd.Series, capped: pd.DataFrame
+    ) -> pd.DataFrame:
+        """Return what `Engine.check` does. It takes `errors_`, `n_hidden_` and `capped_errors_`."""
         found = np.full((len(fitted), 4), np.nan)
-        stated = zip(fitted["error"], n_fitted.fillna(_CELLS_IF_UNKNOWN), strict=True)
-        for place, (error, n_cells) in enumerate(stated):
-            if sample is not None:
-                j = self.description.filled_columns[place]
-                found[place] = self._compare(sample, j, error, n_cells)
+        if table.n_rows and len(fitted):
+            sample, n_cells = self._hide_and_fill(table), n_fitted.fillna(_CELLS_IF_UNKNOWN)
+            stated = np.column_stack([fitted["error"], n_cells, capped["cap"], capped["error"]])
+            for place, j in enumerate(self.description.filled_columns):
+                stated[place, 0] /= self.description.schema.modelled[j].own_units(1.0)
+                found[place] = self._compare(sample, j, FittedError(*stated[place]))
         errors, baseline_errors, n_hidden, chances = found.T
 
         # Bonferroni's correction keeps false alarms rare for the table as a whole.
@@ -100,7 +105,7 @@ class ModelCheck:
         return pd.DataFrame(columns, fitted.index)
 
     def _compare(
-        self, sample: _FilledSample, j: int, fitted_error: float, n_fitted: float
+        self, sample: _FilledSample, j: int, fitted: FittedError
     ) -> tuple[float, float, float, float]:
         """Column `j`'s error, its baseline, its hidden cells, and the chance of such an error."""
         column, cells = self.description.schema.modelled[j], sample.weights[:, j] > 0
@@ -118,8 +123,9 @@ class ModelCheck:
             return mean if column.levels else float(column.own_units(np.sqrt(mean)))
 
         losses = losses_of(sample.fills)
-        new = Losses(losses, weights, sample.clusters[cells, j], is_squared=not column.levels)
-        chance = chance_of_such_a_rise(new, fitted_error / column.own_units(1.0), n_fitted)
+        is_squared, is_series = not column.levels, self.description.keys is not None
+        new = Losses(losses, weights, sample.clusters[cells, j], is_squared, is_series)
+        chance = chance_for_column(new, fitted)
         return error_of(losses), error_of(losses_of(sample.rough_fills)), len(losses), chance
 
     def _hide_and_fill(self, table: Table) -> _FilledSample:
@@ -145,7 +151,9 @@ class ModelCheck:
         censored = rows.censored and rows.censored.take(backend.to_device(origins))
         with backend.stage("combine"):
             stages = list(self.stages)
-            fills, _ = run_stages(stages, description, values.copy(), order, backend, censored)
+            longer, longer_order = self.with_history(values.copy(), order, stages)
+            fills, _ = run_stages(stages, description, longer, longer_order, backend, censored)
+            fills = fills[: len(values)]
         rough_fix = next(stage for stage in self.stages if isinstance(stage, RoughFix))
         rough_fills = backend.xp.where(state.gaps, rough_fix.fills, values)
 

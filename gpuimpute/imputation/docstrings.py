@@ -53,6 +53,8 @@ unlike_ : Series
     The share of each column's gaps in rows unlike any that have it. Their error is not known.
 n_hidden_ : Series
     The effective number of hidden cells behind each error, which `check` needs.
+capped_errors_ : DataFrame
+    Also for `check`: a cap on each column's misses and its error with that cap, in encoded units.
 history_ : DataFrame
     The trial's error after each pass, where the rough fix's is 1.
 schema_ : Schema

@@ -5,6 +5,9 @@ test asks how often a sample like the fit's, if it were drawn from the new losse
 low a mean as the fit had. A saddlepoint approximation gives that chance without assuming any shape
 for the losses. Let a be the fit's mean loss, and M the least, over all tilts t > 0, of the mean of
 exp(-t (loss - a)). For n cells the chance is that of a normal score below -sqrt(-2 n log M).
+
+A few huge misses can hide that all the ordinary ones have grown. So a column of numbers is tested a
+second time, with each miss capped at a size that the fit recorded.
 """
 
 from __future__ import annotations
@@ -31,12 +34,36 @@ class Losses(NamedTuple):
     weights: np.ndarray
     clusters: np.ndarray  # Cells with the same number may have related errors.
     is_squared: bool
+    is_series: bool = False  # The clusters are then runs, which the fit hid too.
+
+
+class FittedError(NamedTuple):
+    """What the fit measured for one column, in encoded units."""
+
+    error: float
+    n_cells: float
+    # The size at which misses were capped, and their error then. Old models have NaN for both.
+    cap: float
+    capped_error: float
+
+
+def chance_for_column(new: Losses, fitted: FittedError) -> float:
+    """The lower chance of the two tests, or NaN if the fit stated no error.
+
+    The capped misses count only if the plain error has risen too, since that is the one stated.
+    """
+    chance = chance_of_such_a_rise(new, fitted.error, fitted.n_cells)
+    if chance < 1 and new.is_squared and fitted.cap > 0:
+        capped = new._replace(values=np.minimum(new.values, fitted.cap**2))
+        return min(chance, chance_of_such_a_rise(capped, fitted.capped_error, fitted.n_cells))
+    return chance
 
 
 def chance_of_such_a_rise(new: Losses, fitted_error: float, n_fitted: float) -> float:
     """The chance of so large a rise, if the true error rose by `TOLERATED_RISE` at most.
 
     `fitted_error` is in encoded units, and rests on `n_fitted` cells. If it is NaN, so is this.
+    It is 1 if the error on the new cells is itself within the tolerance.
     """
     if np.isnan(fitted_error):
         return np.nan
@@ -45,8 +72,10 @@ def chance_of_such_a_rise(new: Losses, fitted_error: float, n_fitted: float) -> 
     if shares @ new.values <= tolerated:
         return 1.0
     # The variances of the two means add up, as that of one mean of fewer cells.
-    n_new = 1 / (shares @ shares)
-    n_cells = 1 / (1 / n_new + 1 / max(n_fitted, 1)) / _design_effect(new, shares)
+    design_effect = _design_effect(new, shares)
+    n_new = 1 / (shares @ shares) / design_effect
+    n_old = max(n_fitted, 1) / (design_effect if new.is_series else 1)
+    n_cells = 1 / (1 / n_new + 1 / n_old)
     tilted_means = np.exp(_TILTS[:, None] * (1 - new.values / tolerated)) @ shares
     least = min(max(float(tilted_means.min()), 1e-300), 1.0)
     approximate = math.erfc(math.sqrt(-n_cells * math.log(least))) / 2

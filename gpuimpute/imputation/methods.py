@@ -25,6 +25,9 @@ from gpuimpute.progress import logger, share_done
 NOTABLY_UNLIKE = 0.2
 # Past this share no error is stated, since one that holds only for the other gaps would mislead.
 _NEARLY_ALL = 0.9
+# A miss is capped at this many mean misses, which about one normal error in ten exceeds. The cap is
+# at least a share of the error, or a trivial change would count in a column that is mostly exact.
+_CAP_IN_MEAN_MISSES, _LEAST_CAP = 2.0, 0.5
 
 
 @dataclass
@@ -142,3 +145,17 @@ def hidden_counts(description: Description, fitted: FittedMethod) -> pd.Series:
     counts = np.rint(sums**2 / np.where(squares > 0, squares, 1.0))
     filled = list(description.filled_columns)
     return pd.Series(counts[filled], description.filled_names, float, "n_hidden")
+
+
+def capped_errors(description: Description, fitted: FittedMethod) -> pd.DataFrame:
+    """Return `capped_errors_`: a cap for each column's misses, and its error with that cap.
+
+    Both are in encoded units. `check` uses them for the columns of numbers.
+    """
+    caps = errors = np.full(description.layout.n_columns, np.nan)
+    if (trial := fitted.trial) is not None:
+        misses = np.sqrt(trial.losses(fitted.held_out.fills))
+        caps = np.maximum(_CAP_IN_MEAN_MISSES * trial.by_column(misses), _LEAST_CAP * fitted.errors)
+        errors = np.sqrt(trial.by_column(np.fmin(misses, caps[trial.columns]) ** 2))
+    filled = list(description.filled_columns)
+    return pd.DataFrame({"cap": caps[filled], "error": errors[filled]})

@@ -47,12 +47,18 @@ class Imputer(TransformerMixin, BaseEstimator, Engine, auto_wrap_output_keys=Non
         """
         self._require_fitted()
         table = self._new_rows(X)
+        output = self._transform_held_out(table)
+        warn_of_unfamiliar_rows(self.description_, table, "imputer.check(X)")
+        return output
+
+    def _transform_held_out(self, X: TableLike) -> TableLike:
+        """`transform` within a validation, whose score already shows what unfamiliar rows cost."""
+        table = self._new_rows(X)
         filled = self.fill(table)
         if filled.n_left:
             gap_counts = table.gap_counts()[align(table, self.schema_)]
             self._roles.warn_of_skipped(self.schema_, gap_counts)
         filled.warn()
-        warn_of_unfamiliar_rows(self.description_, table, "imputer.check(X)")
         return self._as_output(table, filled.table)
 
     def __setstate__(self, state: Fields) -> None:  # from the first release, or of a subclass

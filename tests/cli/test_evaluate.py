@@ -20,6 +20,20 @@ def test_the_command_equals_the_library(command):
     assert (found["n_unlabelled"], found["seed"]) == (y.isna().sum(), 0)
 
 
+def test_weights_several_scores_and_optimism_equal_the_library(command):
+    X = pd.read_csv("penguins.csv").dropna()
+    X.to_csv("penguins.csv", index=False)
+    flags = "--weights body_mass_g --scoring auc --scoring f1_macro --method optimism --resamples 5"
+    found = command(f"{EVALUATE} sex --model naive-bayes {flags} --json").summary["by_score"]
+    y, weights = X.pop("sex"), X.pop("body_mass_g")
+    options = {"method": "optimism", "n_resamples": 5, "random_state": 0, "sample_weight": weights}
+    expected = gi.estimate_accuracy(gi.NaiveBayes(), X, y, scoring=["auc", "f1_macro"], **options)
+    for name, one in expected.items():
+        assert (found[name]["score"], found[name]["optimism"]) == (one.score, one.optimism)
+    printed = command(f"{EVALUATE} sex --model naive-bayes {flags}").out
+    assert "weighted by body_mass_g" in printed and f"{expected['auc'].optimism:.4f}" in printed
+
+
 def test_several_models_are_ranked_for_a_person(command):
     result = command(f"{EVALUATE} species --model baseline --model naive-bayes --repeats 2")
     assert result.out.index("naive-bayes") < result.out.index("baseline")

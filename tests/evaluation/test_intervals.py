@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 from sklearn.dummy import DummyClassifier
+from sklearn.linear_model import LinearRegression
 
 import gpuimpute as gi
 from tests.evaluation.test_scores import Fixed
@@ -54,6 +55,19 @@ def test_a_tree_on_random_labels_is_covered(method):
         return gi.estimate_accuracy(tree, X, y, method=method, random_state=seed)
 
     assert coverage(0.5, estimate)[0] >= 0.92
+
+
+def test_the_calibration_slope_of_a_holdout_is_covered():
+    rng, covered = np.random.default_rng(0), []
+    options = {"method": "holdout", "scoring": "calibration_slope"}
+    for seed in range(150):
+        X = rng.normal(size=(300, 1))
+        y = X[:, 0] + rng.uniform(-2, 2, 300)
+        with warnings.catch_warnings(action="ignore"):
+            found = gi.estimate_accuracy(LinearRegression(), X, y, random_state=seed, **options)
+        # The true effect is 1, so a fitted effect of b has a slope of 1 / b on new rows.
+        covered.append(found.interval[0] <= 1 / np.polyfit(X[:, 0], y, 1)[0] <= found.interval[1])
+    assert 0.92 <= np.mean(covered) < 1
 
 
 def test_each_interval_that_cannot_be_trusted_says_why():

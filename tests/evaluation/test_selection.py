@@ -66,3 +66,11 @@ def test_candidates_must_share_a_kind(iris):
         gi.select_model({"a": gi.NaiveBayes(), "b": gi.RandomForestRegressor()}, *iris)
     with pytest.raises(gi.InputError, match="dict"):
         gi.select_model([gi.NaiveBayes()], *iris)
+
+
+def test_results_are_short_and_keep_text_as_text(iris):
+    candidates = {f"<b>{k}": gi.NaiveBayes(alpha=k + 1) for k in range(30)}
+    selection = gi.select_model(candidates, *iris, n_splits=2, random_state=0)
+    for result in (selection, selection.results["<b>0"]):
+        assert len(repr(result).splitlines()) < 25 and len(repr(result)) < 2000
+        assert "<b>" not in result._repr_html_() and "&lt;b&gt;0" in result._repr_html_()

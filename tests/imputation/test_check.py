@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import gpuimpute as gi
-from gpuimpute.imputation.holds import FALSE_ALARMS, Losses, chance_of_such_a_rise
+from gpuimpute.imputation.holds import FALSE_ALARMS, FittedError, Losses, chance_for_column
 
 FAST = {"effort": "fast", "random_state": 0}
 
@@ -46,6 +46,18 @@ def test_the_errors_are_the_true_ones(imputer):
 def test_each_kind_of_change_is_caught(imputer, name, change):
     new = related(600, 2)
     assert not imputer.check(new.assign(**{name: change(new[name])})).loc[name, "holds"]
+
+
+def test_a_drift_is_caught_in_a_column_with_rare_huge_misses():
+    def table(seed):
+        rng = np.random.default_rng(seed)
+        a = rng.normal(size=1500)
+        return pd.DataFrame({"a": a, "b": a + rng.normal(size=1500) * rng.lognormal(0, 1.2, 1500)})
+
+    fitted, new = gi.RoughImputer(random_state=0).fit(table(0)), table(1)
+    assert fitted.check(new)["holds"].all()
+    drifted = new.assign(b=new["b"] + np.sqrt(3) * new["b"].std())  # This doubles the error.
+    assert not fitted.check(drifted).loc["b", "holds"]
 
 
 def test_a_few_wild_values_are_no_part_of_the_error(imputer):
@@ -100,6 +112,18 @@ def test_a_series_is_checked_in_runs_and_an_angle_on_the_circle():
     assert not fitted.check(readings(1, 1, 25)).loc["bearing", "holds"]
 
 
+def test_the_rows_that_a_model_keeps_take_part_in_its_check():
+    rng, n_sites, n_days = np.random.default_rng(0), 300, 9
+    site, day = np.divmod(np.arange(n_sites * n_days), n_days)
+    walks = np.cumsum(rng.normal(size=(n_sites, n_days)), axis=1) + rng.normal(0, 20, (n_sites, 1))
+    table = pd.DataFrame({"site": site, "day": day, "level": walks.ravel()})
+    table.loc[rng.random(len(table)) < 0.05, "level"] = np.nan
+    options = {"group": "site", "time": "day", "look_ahead": False, "keep_last": 4}
+    fitted = gi.AutoImputer(**options, **FAST).fit(table[day < n_days - 1])
+    # Today's file has one row for each site, and yesterday's reading is one step of 1 away.
+    assert fitted.check(table[day == n_days - 1]).loc["level", "error"] < 2
+
+
 @pytest.mark.parametrize("kind", ["normal", "heavy", "mostly zero", "rare mistakes"])
 def test_chance_alone_seldom_raises_an_alarm(kind):
     rng, is_squared = np.random.default_rng(0), kind != "rare mistakes"
@@ -111,9 +135,11 @@ def test_chance_alone_seldom_raises_an_alarm(kind):
     }[kind]
     chances = []
     for _ in range(400):
-        fitted_error = draw(60).mean() ** (0.5 if is_squared else 1)
+        old, power = draw(60), 0.5 if is_squared else 1
+        cap = max(2 * np.sqrt(old).mean(), np.sqrt(old.mean()) / 2)
+        fitted = FittedError(old.mean() ** power, 60, cap, np.sqrt(np.minimum(old, cap**2).mean()))
         new = Losses(draw(200), np.ones(200), np.arange(200), is_squared)
-        chances.append(chance_of_such_a_rise(new, fitted_error, 60))
+        chances.append(chance_for_column(new, fitted))
     assert np.mean(np.array(chances) < FALSE_ALARMS) <= FALSE_ALARMS
 
 

@@ -99,6 +99,27 @@ def test_the_evaluation_page_and_plot(tmp_path):
     assert tuple(gi.plot_accuracy(best).axes[0].lines[1].get_xdata()) == best.interval
 
 
+def test_calibration_and_roc_curves_are_those_of_scikit_learn(tmp_path):
+    from sklearn.calibration import calibration_curve
+    from sklearn.metrics import roc_auc_score
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 2))
+    y = np.where(X[:, 0] + rng.normal(size=400) > 0, "yes", "no")
+    result = gi.estimate_accuracy(gi.NaiveBayes(), X, y, scoring=["auc", "brier"], random_state=0)
+    chances = result["auc"].probabilities[:, 1]
+
+    observed, predicted = calibration_curve(y == "yes", chances, n_bins=10, strategy="quantile")
+    drawn = rendered(gi.plot_calibration(result)).axes[0].lines[0].get_data()
+    np.testing.assert_allclose(drawn, [predicted, observed])
+    false, true = rendered(gi.plot_roc(result)).axes[0].lines[0].get_data()
+    area = np.diff(false) @ (true[1:] + true[:-1]) / 2
+    assert area == pytest.approx(roc_auc_score(y == "yes", chances))
+
+    gi.evaluate_report(tmp_path / "page.html", result)
+    assert {"Calibration", "ROC curve"} <= set(Page(tmp_path / "page.html").texts)
+
+
 def test_the_gap_plot_shows_the_tables_patterns():
     table = np.ones((10, 3)) * [2, 3, 4]
     table[:3, 2] = table[0, 0] = np.nan
