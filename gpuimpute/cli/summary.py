@@ -175,7 +175,8 @@ def print_summary(summary: dict[str, Any], stderr: bool = False) -> None:
         if scored:
             say(_SOURCES_OF_ERRORS[summary.get("errors_from")])
             if any(column["error_low"] is not None for column in filled):
-                say("The error on the real gaps is likely to lie within the range.")
+                whose = "the fitted table's" if summary.get("errors_from") else "the real"
+                say(f"The error on {whose} gaps is likely to lie within the range.")
             say(f"The baseline is {summary['baseline']}.")
             say("If a value is missing because of what it is, both are too low.")
     for line in _remarks(summary):

@@ -343,7 +343,7 @@ def _has_skewed_target(labels: Labels) -> bool:
 def _doubt_of_classes(score: Score, tally: Tally, rows: _ScoredRows) -> str | None:
     labels, found = tally.problem.labels, tally.predictions
     assert labels.classes is not None
-    ruled_out = f"{found.n_ruled_out:,} predictions gave the true class a probability of 0"
+    ruled_out = f"the true class got a probability of 0 in {found.n_ruled_out:,} of the predictions"
     if score.name == "log_loss":
         total_loss = rows.weights @ rows.values * found.counts.sum()
         from_clipping = min(found.n_ruled_out * surprise(np.zeros(1))[0] / total_loss, 1.0)

@@ -245,8 +245,9 @@ class Engine(BaseEngine, SharedParameters):
         Returns a row for each column that the imputer fills. `error` is measured on `X`, and
         `fitted_error` was measured in the fit. `baseline_error` is that of the fitted median or
         mode on `X`. `holds` is False if the error has risen by more than chance can explain.
-        `metric` names the error, and `n_hidden` counts the cells behind it. A warning names the
-        columns that could not be checked, for which one of the two errors is NaN.
+        `metric` names the error, and `n_hidden` counts the cells behind it. `share_missing` is the
+        share of the checked rows that lack the column. A warning names the columns that could not
+        be checked, for which one of the two errors is NaN.
         """
         found = self.measure(X)
         dates = [column.name for column in self.schema_.modelled if column.kind == "datetime"]

@@ -83,11 +83,12 @@ class ModelCheck:
         self, table: Table, fitted: pd.DataFrame, n_fitted: pd.Series, capped: pd.DataFrame
     ) -> pd.DataFrame:
         """Return what `Engine.check` does. It takes `errors_`, `n_hidden_` and `capped_errors_`."""
-        found = np.full((len(fitted), 4), np.nan)
+        found, shares_missing = np.full((len(fitted), 4), np.nan), np.full(len(fitted), np.nan)
         if table.n_rows and len(fitted):
             sample, n_cells = self._hide_and_fill(table), n_fitted.fillna(_CELLS_IF_UNKNOWN)
             stated = np.column_stack([fitted["error"], n_cells, capped["cap"], capped["error"]])
             for place, j in enumerate(self.description.filled_columns):
+                shares_missing[place] = np.isnan(sample.truth[:, j]).mean()
                 stated[place, 0] /= self.description.schema.modelled[j].own_units(1.0)
                 found[place] = self._compare(sample, j, FittedError(*stated[place]))
         errors, baseline_errors, n_hidden, chances = found.T
@@ -101,6 +102,7 @@ class ModelCheck:
             "holds": ~(chances < level),
             "metric": fitted["metric"],
             "n_hidden": np.nan_to_num(n_hidden).astype(np.int64),
+            "share_missing": shares_missing,
         }
         return pd.DataFrame(columns, fitted.index)
 

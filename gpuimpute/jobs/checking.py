@@ -54,7 +54,11 @@ def act_on_check(found: pd.DataFrame, strict: bool) -> None:
     stale = found[~found["holds"]]
     if stale.empty:
         return
-    worst = stale.iloc[(stale["fitted_error"] / stale["error"]).to_numpy().argmin()]
+    # The columns that have gaps to fill matter most, and among them those that have grown worst.
+    stale = stale.assign(
+        is_complete=stale["share_missing"] == 0, ratio=stale["fitted_error"] / stale["error"]
+    ).sort_values(["is_complete", "ratio"], kind="stable")
+    worst = stale.iloc[0]
     message = (
         f"The model no longer holds for some columns ({listed(stale.index)}). The error of "
         f"{worst.name!r} is {worst['error']:.3g} on these rows, and was "

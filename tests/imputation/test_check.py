@@ -31,6 +31,7 @@ def test_the_errors_are_the_true_ones(imputer):
     misses = imputer.transform(new.assign(a=np.nan))["a"] - new["a"]
     assert found.loc["a", "error"] == pytest.approx(np.sqrt((misses**2).mean()), rel=0.1)
     assert found.loc["a", "baseline_error"] == pytest.approx(new["a"].std(), rel=0.1)
+    np.testing.assert_allclose(found["share_missing"], new.isna().mean())
     assert new.equals(related(6000, 1))
 
 
