@@ -487,11 +487,9 @@ class Engine(BaseEngine, SharedParameters):
         if order is None or self.description_.history is None:
             return values, order
         kept = self.description_.history.before(order.keys, self._has_network(stages))
-        backend, keys = order.backend, order.keys
-        assert keys.times is not None
-        groups, times = np.append(keys.groups, kept.groups), np.append(keys.times, kept.times)
+        backend = order.backend
         values = backend.xp.concatenate([values, backend.to_device(kept.values)])
-        return values, Order(backend, replace(keys, groups=groups, times=times))
+        return values, Order(backend, kept.appended_to(order.keys))
 
     def _remember(self, table: Table, so_far: History) -> None:
         description, backend = self.description_, self._backend()

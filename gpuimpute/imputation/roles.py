@@ -102,6 +102,7 @@ class Description:
             self.filled_columns,
             self.layout.predictors_of,
             self.order,
+            None if self.history is None else self.history.last_readings,
         )
 
     def findings(self, table: Table) -> list[str]:

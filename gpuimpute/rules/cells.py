@@ -16,6 +16,11 @@ from gpuimpute.rules.kinds.runs import Runs
 from gpuimpute.rules.ruleset import Rules
 from gpuimpute.rules.view import RuledTable
 from gpuimpute.table import Schema, Table, align, encode
+from gpuimpute.table.keys import RowKeys
+
+# Takes the keys of some rows, and a column. Returns those keys followed by the keys of earlier
+# readings of the column, and those readings, encoded and on the host.
+EarlierReadings = Callable[[RowKeys, int], tuple[RowKeys, np.ndarray]]
 
 
 class ColumnConstants(NamedTuple):
@@ -51,11 +56,12 @@ class RuledCells:
         backend: Backend,
         filled_columns: Collection[int],
         find_order: Callable[[], Order | None],
+        earlier: EarlierReadings | None = None,
     ) -> None:
         self.rules, self.schema, self.backend, self.xp = rules, schema, backend, backend.xp
         self.view = rules.view(table, schema)
         self.filled_columns = dict.fromkeys(filled_columns).keys()
-        self._find_order = find_order
+        self._find_order, self._earlier = find_order, earlier
         self.circles, self.one_of_sets = rules.circles(schema), rules.one_of_sets(schema)
         self._runs: dict[int, Runs] = {}
 
@@ -106,8 +112,13 @@ class RuledCells:
         Their readings are in the column's own units, and negated if it is to decrease.
         """
         if j not in self._runs and self.order is not None:
-            readings = own_units(self.schema.modelled[j], self.quantities[:, j])
-            self._runs[j] = Runs(self.order, self.rules.by_column[j].direction * readings)
+            order, readings = self.order, self.quantities[:, j]
+            if self._earlier is not None:
+                keys, kept = self._earlier(order.keys, j)
+                order = Order(self.backend, keys)
+                readings = self.xp.concatenate([readings, self.backend.to_device(kept)])
+            readings = own_units(self.schema.modelled[j], readings)
+            self._runs[j] = Runs(order, self.rules.by_column[j].direction * readings)
         return self._runs.get(j)
 
     @cached_property

@@ -16,7 +16,7 @@ from gpuimpute.backend import Backend
 from gpuimpute.backend.types import Array
 from gpuimpute.models.order import Order
 from gpuimpute.progress import warn_caller
-from gpuimpute.rules.cells import RuledCells
+from gpuimpute.rules.cells import EarlierReadings, RuledCells
 from gpuimpute.rules.censoring.gaps import CensoredGaps
 from gpuimpute.rules.enforcement import DrawStream, count_conflicts, enforce, meant_to_stay
 from gpuimpute.rules.formula_columns import encoded
@@ -50,6 +50,8 @@ class EncodedRows:
         Gives, for a column of the matrix, the bool mask of the columns that may inform it.
     order_of : function
         Gives the order of these rows by group and time, if they have one.
+    earlier : function, optional
+        Gives the readings from before these rows, if a model keeps them.
 
     Attributes
     ----------
@@ -72,11 +74,12 @@ class EncodedRows:
         filled_columns: Collection[int],
         predictors_of: Callable[[int], np.ndarray],
         order_of: Callable[[EncodedRows], Order | None],
+        earlier: EarlierReadings | None = None,
     ) -> None:
         self.rules, self.schema, self.backend, self.xp = rules, schema, backend, backend.xp
         # A strong reference would be a cycle, which keeps the matrices in memory after their use.
         self._cells = RuledCells(
-            rules, schema, table, backend, filled_columns, partial(order_of, proxy(self))
+            rules, schema, table, backend, filled_columns, partial(order_of, proxy(self)), earlier
         )
         self._predictors_of, self._p = predictors_of, len(schema.modelled)
         self.view = self._cells.view

@@ -23,7 +23,7 @@ N_UNITS, N_STEPS = 12, 75
 N = N_UNITS * N_STEPS
 UNIT, STEP = np.divmod(np.arange(N), N_STEPS)
 NOISE = 0.5
-CLOSE = 1.5  # times the best error. A fill that ignored `x` would have 2.2 times that error.
+CLOSE = 1.3  # times the best error. A fill that ignored `x` would have 2.2 times that error.
 QUICK = {"n_estimators": 8, "random_state": 0, "n_jobs": 1}
 
 
@@ -232,7 +232,7 @@ def test_intervals_cover_the_truth(case):
         assert 0.62 < shares[-1] < 0.95, name
         # The width rests on about 70 hidden cells in a series, and can be far off by chance.
         best_width = 2 * 1.28 * case.best_errors[name]  # This holds 80% of a normal error.
-        assert np.median(high - low) < 2 * best_width, name
+        assert np.median(high - low) < 1.6 * best_width, name
     assert np.mean(shares) == pytest.approx(0.8, abs=0.08)
 
 

@@ -93,6 +93,17 @@ def test_groups_alone_give_levels_and_one_value_each():
     assert filled.groupby("person").blood.nunique().max() == 1
 
 
+def test_a_time_that_tells_nothing_does_not_spoil_the_levels_of_groups():
+    rng, unit = np.random.default_rng(0), np.repeat(np.arange(12), 150)
+    truth = pd.DataFrame({"y": rng.normal(0, 3, 12)[unit] + rng.normal(0, 0.5, 1800)})
+    table = truth.mask(rng.random((1800, 1)) < 0.2).assign(unit=unit, day=np.arange(1800) % 150)
+    by_group, with_time = (
+        error(auto(**keys).fit_transform(table), truth, table, "y")
+        for keys in ({"group": "unit"}, KEYS)
+    )
+    assert with_time < 1.05 * by_group < 0.6
+
+
 def test_repeated_times_and_rows_without_keys_are_filled_and_counted():
     _, table = panel()
     table = table.assign(day=table.day.dt.floor("2D").mask(table.index % 40 == 0))

@@ -227,6 +227,15 @@ def test_the_stated_error_is_that_of_the_runs_that_are_filled():
     assert imputer.errors_.error["v"] == pytest.approx(np.sqrt((misses**2).mean()), rel=0.3)
 
 
+def test_gaps_at_a_fixed_period_have_a_stated_error_too():
+    """Two readings lie between the gaps, so whatever is hidden touches a gap."""
+    truth = np.random.default_rng(0).normal(size=900).cumsum()
+    gaps = np.arange(900) % 3 == 1
+    imputer = gi.RoughImputer(time="t", rules={"v": {"max_gap": 1}}, random_state=0)
+    misses = (imputer.fit_transform(series(np.where(gaps, np.nan, truth))).v - truth)[gaps]
+    assert imputer.errors_.error["v"] == pytest.approx(np.sqrt((misses**2).mean()), rel=0.35)
+
+
 def test_kinds_are_filled_alike_on_both_devices_and_by_a_stored_model(cuda, tmp_path):
     rng = np.random.default_rng(0)
     table = jobs(260).assign(bearing=bearings(260)[0], total=rng.random(260).cumsum())

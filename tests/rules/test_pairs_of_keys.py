@@ -56,4 +56,4 @@ def test_two_keys_hold_together(keys):
         fills = filled[IS_GAP & ~must_stay]
         assert fills.v.notna().all()
         assert all(KEYS[key][1](fills.v, fills).all() for key in keys)
-        assert (fills.v - truth).abs().median() < 0.03 * truth.max()
+        assert (fills.v / truth - 1).abs().median() < 0.05

@@ -5,7 +5,7 @@ They are added to the rows of a call while it is filled, and are then dropped ag
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,7 +49,26 @@ class History:
         is_present = np.isin(self.groups, groups)
         is_earlier = self.times < first_times[np.searchsorted(groups, self.groups)]
         chosen = np.where(is_present, is_earlier, of_other_groups)
-        return History(self.groups[chosen], self.times[chosen], self.values[chosen])
+        return self._take(chosen)
+
+    def appended_to(self, keys: RowKeys) -> RowKeys:
+        """Return `keys` with those of the kept rows at their end."""
+        assert keys.times is not None
+        groups, times = np.append(keys.groups, self.groups), np.append(keys.times, self.times)
+        return replace(keys, groups=groups, times=times)
+
+    def last_readings(self, keys: RowKeys, column: int) -> tuple[RowKeys, np.ndarray]:
+        """Find each group's last kept reading of a column, before its first row among `keys`.
+
+        Returns `keys` with the keys of those readings at their end, and the readings.
+        """
+        earlier = self.before(keys, of_other_groups=False)
+        observed = earlier._take(~np.isnan(earlier.values[:, column]))
+        last = observed._take(last_rows(RowKeys(observed.groups, observed.times), 1))
+        return last.appended_to(keys), last.values[:, column]
+
+    def _take(self, rows: np.ndarray) -> History:
+        return History(self.groups[rows], self.times[rows], self.values[rows])
 
 
 def last_rows(keys: RowKeys, n_kept: int) -> np.ndarray:

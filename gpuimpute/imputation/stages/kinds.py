@@ -161,11 +161,23 @@ class KindsLearner(Learner):
             trial.findings.methods[j] = names[derived]
         if state.order is not None:
             for j in self.rules.having("max_gap"):
-                # Long runs are to stay empty, so their errors are not those of any fill.
-                runs = Runs(state.order, state.values[:, j])
-                too_long = runs.rows[runs.longer_than(self.rules.by_column[j].longest_gap)]
-                is_left = np.isin(trial.rows, state.backend.to_host(too_long))
-                trial.weights[is_left & (trial.columns == j)] = 0.0
+                trial.weights[self._in_long_runs(trial, j)] = 0.0
+
+    def _in_long_runs(self, trial: Trial, j: int) -> np.ndarray:
+        """The hidden cells of column `j` that `max_gap` would leave empty, and no error counts.
+
+        Where gaps come at a fixed period, every hidden run may touch a real gap and be too long
+        together with it. The hidden runs are then measured alone, which errs on the high side.
+        """
+        state, is_own = trial.state, trial.columns == j
+        assert state.order is not None
+        for gaps in (state.gaps, trial.hidden):
+            runs = Runs(state.order, state.backend.xp.where(gaps[:, j], np.nan, 0.0))
+            too_long = runs.rows[runs.longer_than(self.rules.by_column[j].longest_gap)]
+            is_left = is_own & np.isin(trial.rows, state.backend.to_host(too_long))
+            if np.count_nonzero(is_own & ~is_left) >= min(_FEWEST_CELLS, is_own.sum() / 4):
+                break
+        return is_left
 
     def as_written(self, state: FillState, filled: Array) -> Array:
         """Return the fills that the kinds change, and NaN elsewhere."""

@@ -37,6 +37,21 @@ def test_a_few_kept_rows_do_as_well_as_all_and_only_those_are_kept():
         imputer.remember(new)
 
 
+@pytest.mark.filterwarnings("ignore::gpuimpute.GpuImputeWarning")
+def test_rules_about_runs_see_the_kept_readings():
+    """Site 0 was last read an hour before the new rows, and site 1 five hours before them."""
+    site, hour = np.divmod(np.arange(80), 40)
+    table = pd.DataFrame({"site": site, "hour": hour, "meter": np.minimum(hour, 30) + 0.5})
+    table["level"] = np.where((site == 1) & (hour > 35), np.nan, np.sin(hour))
+    rules = {"meter": {"monotone": "increasing"}, "level": {"max_gap": 3}}
+    imputer = gi.RoughImputer(group="site", time="hour", keep_last=9, rules=rules, random_state=0)
+    new = pd.DataFrame({"site": [0, 1, 1], "hour": [40, 40, 41], "meter": [np.nan, np.nan, 20]})
+    filled = imputer.fit(table).transform(new.assign(level=[np.nan, np.nan, 0]))
+    assert filled.level.isna().tolist() == [False, True, False]
+    # The meter of site 1 has been reset since its last reading, so no value is sure to be right.
+    assert filled.meter[0] >= 30.5 and np.isnan(filled.meter[1])
+
+
 def test_a_network_uses_the_kept_rows_of_other_stations():
     truth, table = twinned_stations(4, 300)
     imputer = gi.AutoImputer(
