@@ -23,8 +23,9 @@ from gpuimpute.rules.rows import EncodedRows
 from gpuimpute.storage import checks
 from gpuimpute.tags import stored
 from gpuimpute.uncertainty.column_model import ColumnModel, Sampler
-from gpuimpute.uncertainty.completions import Completions, ObservedValues
+from gpuimpute.uncertainty.completions import Completions, ObservedValues, Purpose
 from gpuimpute.uncertainty.constraints import draw_censored, draw_within_bounds
+from gpuimpute.uncertainty.network import NetworkModel
 from gpuimpute.uncertainty.steps import Step, Task, VisitPlan
 
 _BYTES_A_DRAW = 512  # about the workspace that one gap of one table needs
@@ -56,6 +57,7 @@ class Chain:
     first_pass: int = 0
     # Models for kinds of gap that the fitted rows did not have. They serve every pass.
     spare: tuple[ColumnModel, ...] = ()
+    network: NetworkModel | None = None
 
     def start(self, rows: EncodedRows, order: Order | None, first_row: int = 0) -> Completions:
         """Return m copies of the rows, whose gaps hold random observed values."""
@@ -76,6 +78,9 @@ class Chain:
             seed=self.seed,
             first_row=first_row,
         )
+        if self.network is not None and order is not None:
+            seeds = completions.seeds(Purpose.NETWORK)
+            completions.from_network = self.network.estimates(order, values, seeds)
         has_gaps = backend.to_host(completions.gaps.any(axis=0))
         for column in self.plan.columns:
             if has_gaps[column]:
@@ -135,6 +140,7 @@ class Chain:
             binning=move(self.binning, to),
             passes=tuple(replace(one, models=move(one.models, to)) for one in self.passes),
             spare=move(self.spare, to),
+            network=move(self.network, to),
         )
 
     def check(self, description: Description) -> None:
@@ -153,6 +159,11 @@ class Chain:
             checks.check_type(observed := self.observed[column], ObservedValues)
             assert observed is not None
             observed.check(int(n_levels[column]))
+
+        if self.network is not None:
+            checks.check_type(self.network, NetworkModel)
+            checks.require(keys is not None and keys.time is not None, "time")
+            self.network.check(description.layout)
 
         censoring = [self.first_censoring] if n_censored else []
         for fitted in self.passes:
@@ -177,6 +188,8 @@ class Chain:
         observed, design = self.observed[model.step.column], model.trend.design
         assert observed is not None
         model.check(self.m, n_columns, observed)
+        has_network = self.network is not None and model.step.column in self.network.columns
+        checks.require(has_network or not design.uses_network, "network")
         uses_groups = design.n_averaged or model.trend.intercepts is not None
         checks.require(keys is not None or not uses_groups, "use of groups")
         checks.require((keys is not None and keys.time is not None) or not design.n_lagged, "time")

@@ -42,6 +42,7 @@ class Purpose(IntEnum):
     GROUP_EFFECT = 7
     CENSORED = 8
     RULES = 9
+    NETWORK = 10
 
 
 @stored("observed values")
@@ -90,6 +91,7 @@ class Completions:
     tables : (n, m, p) float64
     bins : (n, m, p) uint8, the same cells as trees read them.
     gaps : (n, p) bool
+    from_network : by column, (m, n) estimates from the other groups, as in `network.py`.
     """
 
     def __init__(
@@ -114,6 +116,7 @@ class Completions:
         self.tables = self.xp.repeat(values[:, None], m, axis=1)
         self.bins = self.xp.repeat(binning(backend, values)[:, None], m, axis=1)
         self.table_numbers = self.xp.arange(m)[:, None]
+        self.from_network: dict[int, Array] = {}
 
     def start(self, column: int, rows: Array) -> None:
         """Put random observed values of `column` into its (g,) `rows`."""

@@ -14,7 +14,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from gpuimpute.backend import Backend
-from gpuimpute.backend.types import TERM_UNIT, Array, Terms
+from gpuimpute.backend.types import TERM_LIMIT, TERM_UNIT, Array, Terms
 from gpuimpute.imputation.layout import Layout
 from gpuimpute.models.correlation import correlation_strengths, strongest
 from gpuimpute.storage import checks
@@ -44,6 +44,7 @@ class DesignPlan:
     1. `terms`: the k targets, the simple predictors, their products, and the constant.
     2. The group's means of the first `n_averaged` predictors.
     3. The first `n_lagged` of `terms`, interpolated between the row's neighbours in time.
+    4. If it `uses_network`, the estimate from the other groups, and that interpolated likewise.
     """
 
     terms: Terms
@@ -53,10 +54,11 @@ class DesignPlan:
     # (r, 2) int64: how far the gaps of this step look for their neighbours. An observed row looks
     # as far as a random one of them, or it would have the easier task.
     distances: Array
+    uses_network: bool = False
 
     @property
     def width(self) -> int:
-        return self.terms.count + self.n_averaged + self.n_lagged
+        return self.terms.count + self.n_averaged + self.n_lagged + 2 * self.uses_network
 
     @property
     def constant(self) -> int:
@@ -84,6 +86,8 @@ class DesignPlan:
         checks.check_array(self.distances, np.int64, (None, 2), "distances")
         checks.check_indices(self.distances, 2**62, "distances")
         checks.require(bool(len(self.distances)) == bool(self.n_lagged), "distances")
+        checks.check_type(self.uses_network, bool)
+        checks.require(self.n_lagged or not self.uses_network, "network")
 
 
 @dataclass(frozen=True)
@@ -140,7 +144,12 @@ class TermCatalogue:
         return owners[np.sort(np.unique(owners, return_index=True)[1])]
 
     def choose(
-        self, step: Step, n_donors: int, n_groups: int, distances: np.ndarray | None
+        self,
+        step: Step,
+        n_donors: int,
+        n_groups: int,
+        distances: np.ndarray | None,
+        has_network: bool = False,
     ) -> Choice:
         """Choose as many terms as `n_donors` rows can support. `distances` is for a series."""
         targets = self._terms_of(step.column)[:_MOST_TARGETS]
@@ -156,11 +165,12 @@ class TermCatalogue:
             n_lagged = 0 if distances is None else k + min(n_simple, _MOST_SHARED)
 
         # The design's columns, by kind. If the rows cannot support all, the first kinds are kept.
-        sizes = [k, n_simple, len(products), 1, n_averaged, n_lagged]
-        _, plain, multiplied, _, averaged, lagged = np.split(
+        uses_network = has_network and n_lagged > 0
+        sizes = [k, n_simple, len(products), 1, n_averaged, n_lagged, 2 * uses_network]
+        _, plain, multiplied, _, averaged, lagged, network = np.split(
             np.arange(sum(sizes)), np.cumsum(sizes)[:-1]
         )
-        kinds = [lagged[:k], plain, averaged, lagged[k:], multiplied]
+        kinds = [lagged[:k], plain, network, averaged, lagged[k:], multiplied]
         predictors = averaged if step.whole_groups else np.concatenate(kinds)[:most]
 
         chosen, to_device = np.concatenate([targets, simple]), self.backend.to_device
@@ -172,7 +182,7 @@ class TermCatalogue:
             products=to_device(np.array([*products, _CONSTANT], np.int32)),
         )
         distances = np.empty((0, 2), np.int64) if distances is None else distances
-        plan = DesignPlan(terms, k, n_averaged, n_lagged, to_device(distances))
+        plan = DesignPlan(terms, k, n_averaged, n_lagged, to_device(distances), uses_network)
         scale = float(self.centres[targets[0]]), float(self.factors[targets[0]])
         is_cubic = np.array([product[2] >= 0 for product in products], bool)
         quadratic = np.concatenate([plain[:_N_SQUARED], multiplied[~is_cubic]])
@@ -227,6 +237,7 @@ class Design:
         self.backend, self.xp = completions.backend, completions.xp
         self._group_means = self._average_over_groups() if plan.n_averaged else None
         self.neighbours = self._find_neighbours(task) if plan.n_lagged else None
+        self._from_network = self._network_term(task.step.column) if plan.uses_network else None
 
     def in_pieces(self, rows: Array) -> Iterator[Array]:
         """Yield the (m, g, q) design of `rows`, in pieces of rows that fit the memory budget."""
@@ -251,7 +262,20 @@ class Design:
             )
             weight = self.neighbours.weight[rows][:, :, None]
             parts.append(before + xp.rint((after - before) * weight))
+            if self._from_network is not None:
+                now, before, after = (
+                    self._from_network[completions.table_numbers, at][:, :, None]
+                    for at in (rows, self.neighbours.before[rows], self.neighbours.after[rows])
+                )
+                parts += [now, before + xp.rint((after - before) * weight)]
         return parts[0] if len(parts) == 1 else xp.concatenate(parts, axis=2)
+
+    def _network_term(self, column: int) -> Array:
+        """Return the (m, n) estimates from the other groups, on the scale of the target's term."""
+        xp, terms = self.xp, self.plan.terms
+        estimates = self.completions.from_network[column].astype(np.float64)
+        scaled = xp.nan_to_num((estimates - terms.centres[0]) * terms.factors[0])
+        return xp.rint(xp.clip(scaled, -TERM_LIMIT, TERM_LIMIT))
 
     def _average_over_groups(self) -> Array:
         """Return the (m, G, n_averaged) means of each group."""

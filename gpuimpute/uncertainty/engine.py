@@ -179,6 +179,7 @@ class MultipleEngine(BaseEngine):
             description.wanted,
             extra=np.zeros(fitted_rows.n_rows, bool) if extra is None else extra,
             for_new_rows=keep_model or sample is not None,
+            key_columns=description.key_columns,
         )
         with show_progress(self.verbose):
             chain, tables, self.history_ = fit_chain(training, rows, settings)

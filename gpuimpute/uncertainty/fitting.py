@@ -27,6 +27,7 @@ from gpuimpute.uncertainty.completions import ObservedValues, Purpose
 from gpuimpute.uncertainty.constraints import draw_censored, update_censored
 from gpuimpute.uncertainty.convergence import LEAST_PASSES, ChainHistory, summarise
 from gpuimpute.uncertainty.design import Choice, Design, TermCatalogue
+from gpuimpute.uncertainty.network import fit_network
 from gpuimpute.uncertainty.steps import Step, Task, VisitPlan, choose_blocks
 from gpuimpute.uncertainty.timeline import usual_distances
 
@@ -131,6 +132,7 @@ class _Fitter:
             tuple(observed[j] if j in plan.columns else None for j in range(layout.n_columns)),
             fit_binning(backend, state.values, layout.n_levels),
             None if rows.censored is None else rows.censored.fit(state.values),
+            network=fit_network(training, plan.row_columns),
         )
         self.completions = self.chain.start(rows, state.order)
         self.tasks = plan.tasks(self.completions, self.completions.gaps)
@@ -253,7 +255,8 @@ class _Fitter:
             distances = np.array(self.backend.to_host(task.distances[::stride]))
         elif task.step.sides and not len(task.rows):
             distances = usual_distances(task.step.sides, task.step.level)
-        choice = self.catalogue.choose(task.step, n_donors, self.n_groups, distances)
+        has_network = task.step.column in self.completions.from_network
+        choice = self.catalogue.choose(task.step, n_donors, self.n_groups, distances, has_network)
         return choice, Design(self.completions, task, choice.plan)
 
     def _pool(self, step: Step) -> DonorPool:

@@ -225,6 +225,26 @@ def smooth(
     return result
 
 
+def weights_of_the_rest(without_lags: np.ndarray, same_set: np.ndarray) -> np.ndarray:
+    """Return (B, S, S) whole weights, which give each set of series its mean given the rest.
+
+    `without_lags` is a model's first filter, and `same_set` says which pairs of series share a set.
+    With the precision P, the mean of the set a given the rest b is -inv(P[a, a]) P[a, b] z[b].
+    """
+    matrix = without_lags.astype(np.float64)
+    precision = matrix @ matrix.swapaxes(1, 2)
+    own = precision * same_set + np.eye(matrix.shape[1])  # Rounding might have left it singular.
+    weights = -np.linalg.solve(own, precision * ~same_set).swapaxes(1, 2)
+    return np.ascontiguousarray(
+        np.rint(weights * FILTER_UNIT).clip(-LARGEST_FILTER, LARGEST_FILTER)
+    )
+
+
+def weighted_sums(xp: ArrayModule, values: Array, weights: Array) -> Array:
+    """Apply `weights_of_the_rest` to (B, T, S) standardised `values`."""
+    return xp.matmul(_whole(xp, values * VALUE_UNIT), weights) / (VALUE_UNIT * FILTER_UNIT)
+
+
 def _curvatures(xp: ArrayModule, model: Autoregression) -> Array:
     """(B, S): the second derivative of half the squared innovations by one value of a series."""
     n_blocks, width = model.shape

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuimpute.backend import Backend
 from gpuimpute.backend.types import NUMPY, Array, ArrayModule
 from gpuimpute.imputation.layout import Layout
 from gpuimpute.imputation.series.autoregression import (
@@ -27,6 +28,8 @@ from gpuimpute.imputation.series.autoregression import (
     Stopping,
     interpolate,
     smooth,
+    weighted_sums,
+    weights_of_the_rest,
 )
 from gpuimpute.imputation.series.estimation import choose_lags, fit_autoregression, similar_series
 from gpuimpute.imputation.series.grid import is_evenly_spaced, moment_means, place_on_grid
@@ -83,11 +86,21 @@ class Smoother:
         go by: in a row that lacks a key, in a group that never shows the column, and across groups
         in a group that it does not know.
         """
-        return self._solve(order, values, None)
+        return self._solve(order, values, None, None)
 
-    def draw(self, order: Order, values: Array, seed: int) -> Array:
-        """As `mean`, but return one draw from the joint distribution of all the gaps."""
-        return self._solve(order, values, seed)
+    def draw(self, order: Order, values: Array, seed: int, weights: Array | None = None) -> Array:
+        """As `mean`, but return one draw from the joint distribution of all the gaps.
+
+        With `weights_of_other_groups`, every cell is then estimated from the other groups' cells.
+        """
+        return self._solve(order, values, seed, weights)
+
+    def weights_of_other_groups(self, backend: Backend) -> Array:
+        """Return the weights that estimate each series from those of other groups at its time."""
+        groups = backend.to_host(self.blocks) // len(self.columns)
+        same_group = groups[:, :, None] == groups[:, None, :]
+        without_lags = backend.to_host(self.model.filters[0])
+        return backend.to_device(weights_of_the_rest(without_lags, same_group))
 
     def check(self, layout: Layout) -> None:
         checks.check_array(self.columns, np.int64, (None,), "columns of a smoother")
@@ -104,7 +117,7 @@ class Smoother:
         members = np.sort(self.blocks[self.blocks != -1])
         checks.require(n_series and np.array_equal(members, range(n_series)), "blocks of series")
 
-    def _solve(self, order: Order, values: Array, seed: int | None) -> Array:
+    def _solve(self, order: Order, values: Array, seed: int | None, weights: Array | None) -> Array:
         backend, xp = order.backend, order.backend.xp
         readings = moment_means(order, values[:, self.columns])
         scores, centres, scales = self.scaling.standardise(order, readings)
@@ -125,6 +138,8 @@ class Smoother:
             stopping = _FOR_MEANS if noise is None else _FOR_DRAWS
             with one_thread():
                 solved = smooth(backend, self.model, start, gaps, ages, stopping, noise)
+                if weights is not None:
+                    solved = weighted_sums(xp, solved, weights)
             grid.values[part, self.blocks.reshape(-1)] = solved.transpose(1, 0, 2).reshape(
                 len(ages), -1
             )

@@ -78,6 +78,24 @@ class Smoothing(Stage):
             checks.require(smoother.across_groups == self.across_groups, "kind of smoother")
 
 
+def smoothers_of(
+    training: Training,
+    columns: np.ndarray,
+    across_groups: bool,
+    rng: np.random.Generator,
+    widest_block: int = WIDEST_BLOCK,
+) -> tuple[Smoother, ...]:
+    """As `fit_smoothers`, for the ordinary rows of `training`."""
+    backend, order, values = training.backend, training.state.order, training.state.values
+    assert order is not None
+    if training.extra.any():  # Such rows stand alone, and would pass for very short series.
+        rows = np.flatnonzero(~training.extra)
+        order, values = Order(backend, order.keys.take(rows)), values[backend.to_device(rows)]
+    with backend.stage("smoother"):
+        layout = training.layout
+        return fit_smoothers(order, values, layout, columns, rng, across_groups, widest_block)
+
+
 @dataclass(frozen=True)
 class SmoothingLearner(Learner):
     across_groups: bool
@@ -105,21 +123,12 @@ class SmoothingLearner(Learner):
         return [stage]
 
     def _fit(self, training: Training, whole: Training) -> Smoothing:
-        state, layout, rng = training.state, training.layout, training.random(SMOOTHING)
-        order, values = state.order, state.values
-        assert order is not None
-        if training.extra.any():  # Such rows stand alone, and would pass for very short series.
-            rows = np.flatnonzero(~training.extra)
-            order = Order(state.backend, order.keys.take(rows))
-            values = values[state.backend.to_device(rows)]
-        columns = whole.wanted | layout.predictors
+        columns = whole.wanted | training.layout.predictors
         columns[list(whole.key_columns)] = False
-        with state.backend.stage("smoother"):
-            found = fit_smoothers(order, values, layout, columns, rng, self.across_groups)
-            if found and found[0].model.shape[1] > _NARROW_BLOCK:
-                found += fit_smoothers(
-                    order, values, layout, columns, rng, self.across_groups, _NARROW_BLOCK
-                )
+        rng = training.random(SMOOTHING)
+        found = smoothers_of(training, columns, self.across_groups, rng)
+        if found and found[0].model.shape[1] > _NARROW_BLOCK:
+            found += smoothers_of(training, columns, self.across_groups, rng, _NARROW_BLOCK)
         return Smoothing(self.across_groups, found)
 
     def _run(self, stage: Smoothing, state: FillState) -> None:

@@ -128,6 +128,20 @@ def test_an_outage_is_filled_from_the_station_that_resembles_it(wide):
     assert np.median(np.abs(misses)) < 0.2
 
 
+def test_draws_follow_the_twin_station_and_are_wider_for_a_station_without_one(tmp_path):
+    """Two proper draws of a cell lie as far apart as one of them lies from the truth."""
+    truth, table = twinned_stations(6, 480)
+    gi.MultipleImputer(2, group="station", time="hour", max_iter=2, random_state=0).fit(table).save(
+        tmp_path / "model"
+    )
+    imputer, gaps, spreads = gi.load(tmp_path / "model"), table.level.isna(), []
+    for rows in (table, table.assign(station=table.station + 100)):
+        first, second = (one.level[gaps] for one in imputer.transform(rows))
+        spreads.append((first - second).abs().median())
+        assert spreads[-1] == pytest.approx((first - truth.level[gaps]).abs().median(), rel=0.3)
+    assert spreads[0] < 0.3 and spreads[1] > 0.6
+
+
 def test_both_devices_smooth_alike(cuda):
     table = twinned_stations(4, 96)[1]
     options = {"group": "station", "time": "hour", "n_estimators": 1, "max_iter": 1}
@@ -136,3 +150,6 @@ def test_both_devices_smooth_alike(cuda):
     assert "network" in imputers[0].errors_.loc["level", "method"]
     pd.testing.assert_frame_equal(found, expected, check_exact=True)
     pd.testing.assert_frame_equal(imputers[0].transform(table), expected, check_exact=True)
+    keys = {"group": "station", "time": "hour", "max_iter": 1, "random_state": 0}
+    found, expected = (gi.multiple_impute(table, 2, **keys, device=d)[1] for d in ("cuda", "cpu"))
+    pd.testing.assert_frame_equal(found, expected, check_exact=True)
