@@ -14,6 +14,7 @@ SUITES = (
     "accuracy",
     "patterns",
     "series",
+    "sensors",
     "indicators",
     "peers",
     "rfimpute",
