@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuimpute.backend.cpu.backend import CpuBackend
-from gpuimpute.imputation.scoring.hiding import Hiding, choose_hidden, log_odds_of_gaps
+from gpuimpute.imputation.scoring.hiding import Hiding, Odds, choose_hidden, log_odds_of_gaps
 from gpuimpute.imputation.training import Training
 from gpuimpute.models.order import Order
 from gpuimpute.table.keys import RowKeys
@@ -89,7 +89,7 @@ def choose_runs(
     weights = np.ones(gaps.shape)
     for column, odds in log_odds.items():
         weights[:, column] = np.exp(odds)
-    single = choose_hidden(training, sample, rng, (log_odds, unlike))
+    single = choose_hidden(training, sample, rng, Odds(log_odds, unlike))
     # A hidden cell is lost to its neighbours too, so a column with no gaps gives up few.
     few = rng.random(len(gaps))[:, None] < np.where(gaps.any(axis=0), 1, 100 / np.maximum(most, 1))
     hidden = np.where(moved, hidden, single.hidden & few)
