@@ -19,26 +19,26 @@ class ReadOptions:
     """How to read a file. Each field with a `Setting` is a flag of every command that reads."""
 
     sep: Annotated[
-        str | None, Setting("CHAR", "CSV separator, or 'tab'. By default sniffed: , ; tab or |.")
+        str | None, Setting("CHAR", "The CSV separator, or 'tab'. By default , ; tab or |.")
     ] = None
-    decimal: Annotated[str | None, Setting("CHAR", "CSV decimal mark, where it is in doubt.")] = (
-        None
-    )
+    decimal: Annotated[str | None, Setting("CHAR", "The decimal mark, if it is in doubt.")] = None
     thousands: Annotated[
-        str | None, Setting("CHAR", "CSV digit-grouping mark, where it is in doubt.")
+        str | None, Setting("CHAR", "The mark that groups digits, if it is in doubt.")
     ] = None
     date_format: Annotated[
-        str | None, Setting("FORMAT", "How CSV dates read, where that is in doubt, as in %d/%m/%Y.")
+        str | None, Setting("FORMAT", "How dates are written, if that is in doubt, as in %d/%m/%Y.")
     ] = None
-    skip_rows: Annotated[int, Setting("N", "Lines above the CSV header.", least=0)] = 0
-    header: Annotated[bool, Setting(None, "The CSV has no header: use V1, V2, ...")] = True
+    skip_rows: Annotated[int, Setting("N", "The number of rows above the header.", least=0)] = 0
+    header: Annotated[bool, Setting(None, "There is no header. Call the columns V1, V2, ...")] = (
+        True
+    )
     header_rows: Annotated[
         int,
         Setting(
             "N", "Rows in the header. Those below the names, such as units, are copied.", least=1
         ),
     ] = 1
-    encoding: Annotated[str, Setting("NAME", "CSV text encoding, such as cp1252.")] = "utf-8"
+    encoding: Annotated[str, Setting("NAME", "The text encoding, such as cp1252.")] = "utf-8"
     na: Annotated[
         list[str] | None,
         Setting(
