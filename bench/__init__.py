@@ -10,6 +10,9 @@ A suite is a module named in ``SUITES`` with two functions:
 
 # In the order in which they run.
 SUITES = (
+    "release",
+    "effort",
+    "boosting",
     "paper",
     "accuracy",
     "patterns",

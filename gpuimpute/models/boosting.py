@@ -30,7 +30,7 @@ from gpuimpute.seeds import derive_seeds
 _CODE_BINS = 2**CODE_SHIFT
 BOOST_EDGES = N_BINS - _CODE_BINS - 2  # the most for a number, so that its bins can be shifted
 # Keeping more columns makes better use of the known ones, and takes longer to find the others.
-_KEPT_COLUMNS = 10
+_KEPT_COLUMNS = 8
 _MEMORY = 0.7  # the share of a column's importance that lasts from one round to the next
 
 

@@ -23,12 +23,14 @@ from gpuimpute.models.boosting import Booster, BoostingSettings, Examples
 from gpuimpute.progress import logger
 from gpuimpute.seeds import BOOSTING, derive_seeds, spawn_seeds
 
-# A round's learning rates add up to this. Shorter rounds would stop more exactly, but each costs a
-# prediction and a look at the hidden cells.
-_RATE_OF_A_ROUND = 0.9
-_MOST_ROUNDS = 24  # This bounds the time and the model's size. Few outputs reach it.
-# An output stops after this many rounds that have not lowered its error by the least gain.
-_PATIENCE, _LEAST_GAIN = 2, 0.003
+# The trees of a round share their columns and thresholds. Fewer would be a little more accurate,
+# but each round costs a prediction and a look at the hidden cells.
+TREES_A_ROUND = 4
+# The next three are measured in summed learning rates, so that they suit any rate. The first bounds
+# the time and the model's size, and few outputs reach it.
+_LONGEST = 21.0
+# An output stops after a stretch this long in which its error has not fallen by the least gain.
+_PATIENCE, _LEAST_GAIN = 1.6, 0.0034
 # The real table has more examples than the trial, and the trial stops early by chance as well.
 _MORE_ROUNDS = 1.2
 # Trees have this many leaves for each square root of the rows, within a range. More leaves find
@@ -60,15 +62,17 @@ class BoostingLearner(Learner):
 
         best_values, best_losses = scores.values.copy(), losses.of(scores)
         n_rounds = np.zeros(n_outputs, int)
-        for number in range(_MOST_ROUNDS):
-            growing = np.flatnonzero((number - n_rounds < _PATIENCE) & (best_losses > 0))
+        step = TREES_A_ROUND * self.rate
+        for number in range(round(_LONGEST / step)):
+            is_gaining = number - n_rounds < round(_PATIENCE / step)
+            growing = np.flatnonzero(is_gaining & (best_losses > 0))
             if not len(growing):
                 break
             new_round = grower.grow(growing, number)
             with backend.stage("predict"):
                 model.add_round(backend, new_round, grower.bins, scores)
             new_losses = losses.of(scores)
-            improved = new_losses < best_losses * (1 - _LEAST_GAIN)
+            improved = new_losses < best_losses * (1 - _LEAST_GAIN * step)
             best_losses[improved], n_rounds[improved] = new_losses[improved], number + 1
             is_best = backend.to_device(improved)[scores.outputs]
             best_values = backend.xp.where(is_best, scores.values, best_values)
@@ -187,7 +191,7 @@ def _list_outputs(layout: Layout, wanted: np.ndarray) -> tuple[np.ndarray, np.nd
 
 def _settings(n_rows: int, rate: float) -> BoostingSettings:
     return BoostingSettings(
-        n_trees=round(_RATE_OF_A_ROUND / rate),
+        n_trees=TREES_A_ROUND,
         max_leaves=int(np.clip(_LEAVES_A_ROOT * n_rows**0.5, _FEWEST_LEAVES, _MOST_LEAVES)),
         min_leaf=_LEAF_ROWS,
         rate=rate,
