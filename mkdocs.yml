@@ -11,7 +11,7 @@ exclude_docs: |
 nav:
   - Home: index.md
   - Fill a table:
-      - methods.md
+      - filling.md
       - rules.md
       - series.md
   - Check and analyse:
@@ -25,6 +25,7 @@ nav:
       - large-data.md
       - docker.md
   - Look up:
+      - methods.md
       - api.md
       - reference.md
       - command-line.md

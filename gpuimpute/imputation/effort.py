@@ -1,4 +1,4 @@
-"""What `effort` means: how much of each model a method fits. docs/methods.md has the trade-offs.
+"""What `effort` means: how much of each model a method fits. docs/filling.md has the trade-offs.
 
 Work is counted in trees, rounds and rows, never in seconds, so a result does not depend on the
 machine.
