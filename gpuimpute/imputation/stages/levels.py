@@ -113,18 +113,19 @@ def _fit_category(
     targets = xp.where(is_informed & (codes >= 0)[:, None], targets, np.nan)
     totals, ordered = Totals(backend, targets[by_key]), keys[by_key]
 
-    # The span of a level or a key is looked up once, and not for each of its rows.
-    bounds = xp.searchsorted(ordered, xp.arange(-_FOLDS, (n_levels + 1) * _FOLDS + 1))
+    # Totals are taken once for each key, and rows then look theirs up. A gap has the level -1.
+    bounds = xp.searchsorted(ordered, xp.arange(-_FOLDS, n_levels * _FOLDS + 1))
+    first_of_level = xp.arange(len(bounds) - 1) // _FOLDS * _FOLDS
+    whole_level = bounds[first_of_level], bounds[first_of_level + _FOLDS]
+    sums, counts = totals.over(whole_level, less=(bounds[:-1], bounds[1:]))
+    places = keys + _FOLDS
+    sample = targets[checked], sums[places[checked]], counts[places[checked]]
+    prior_rows = backend.to_device(choose_prior_rows(*map(backend.to_host, sample)))
 
-    def rows_with(first_keys: Array, n_keys: int) -> tuple[Array, Array]:
-        return bounds[first_keys + _FOLDS], bounds[first_keys + _FOLDS + n_keys]
-
-    sums, counts = totals.over(rows_with(codes * _FOLDS, _FOLDS), less=rows_with(keys, 1))
-    sample = (backend.to_host(matrix[checked]) for matrix in (targets, sums, counts))
-    prior_rows = backend.to_device(choose_prior_rows(*sample))
-    by_level_totals = totals.over(rows_with(xp.arange(n_levels + 1) * _FOLDS, _FOLDS))
-    table = shrunken_means(*by_level_totals, prior_rows)
-    return table.astype(np.float32), shrunken_means(sums, counts, prior_rows)
+    # The table has one more row, which is empty, for a gap.
+    level_bounds = xp.concatenate([bounds[_FOLDS::_FOLDS], bounds[-1:]])
+    table = shrunken_means(*totals.over((level_bounds[:-1], level_bounds[1:])), prior_rows)
+    return table.astype(np.float32), shrunken_means(sums, counts, prior_rows)[places]
 
 
 class LevelsLearner(Learner):
