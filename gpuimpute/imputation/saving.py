@@ -23,10 +23,12 @@ from gpuimpute.storage.packing import Packer, unpack
 from gpuimpute.table.schema import portable_name
 from gpuimpute.tags import class_of, tag_of, upgraded
 
+# These parameters say how to compute, not what was learned, so no model file holds them.
 _OF_THE_MACHINE = ("device", "n_jobs", "memory", "verbose")
 
 
 def save_imputer(imputer: Any, path: str | os.PathLike[str]) -> None:
+    """Write the parameters and the fitted attributes, under the imputer's tag."""
     (tag, version), packer = tag_of(imputer), Packer()
     parameters = imputer.get_params() | {"random_state": imputer.seed_, "rules": None}
     plain = {k: _plain(v) for k, v in parameters.items() if k not in _OF_THE_MACHINE}
@@ -53,13 +55,15 @@ def load_imputer(path: str | os.PathLike[str], only_engine: bool = False) -> Any
         fitted = {name: unpack(item, arrays) for name, item in model["fitted"].items()}
         fitted = upgraded(kind, model["version"], fitted)
         for name in imputer.stored_attributes:
-            setattr(imputer, name, list(item) if type(item := fitted[name]) is tuple else item)
+            # Unpacking gives a tuple for each list, and an imputer's own attributes are lists.
+            item = fitted[name]
+            setattr(imputer, name, list(item) if type(item) is tuple else item)
         if model["csv_styles"] is not None:
             imputer.csv_styles_ = dict(model["csv_styles"])
         checks.check_type(imputer.description_, Description)
         imputer.description_.check()
         checks.check_whole(imputer.seed_, 0, 2**32 - 1, "seed")
-        imputer.after_loading()
+        imputer.after_loading()  # Each kind of imputer checks the rest of what it stores.
     except MALFORMED as error:
         raise damaged(os.fspath(path), f"its content is inconsistent ({error})") from error
     return imputer

@@ -244,14 +244,18 @@ def _refuse_logged_table(url: str) -> None:
 
 
 def list_folder(url: str) -> tuple[list[str], list[str]]:
-    """The relative paths of the Parquet files below a folder, and of the others but hidden ones."""
+    """Return the sorted relative paths below a folder: of Parquet files, and of other files.
+
+    A file is Parquet by its suffix or by its first bytes. Neither list has a file whose name or
+    folder starts with "." or "_", as writers name their own records, such as ``_SUCCESS``.
+    """
     system, root = access.resolve(url)
     parquet, others = list[str](), list[str]()
     for name in sorted(path[len(root) :].lstrip("/") for path in access.walk(url)):
         if any(step.startswith((".", "_")) for step in name.split("/")):
             continue
-        is_named = name.lower().endswith(PARQUET.suffixes)
-        is_parquet = is_named or system.cat_file(f"{root}/{name}", 0, 4) in PARQUET.magic
+        has_suffix = name.lower().endswith(PARQUET.suffixes)
+        is_parquet = has_suffix or system.cat_file(f"{root}/{name}", 0, 4) in PARQUET.magic
         (parquet if is_parquet else others).append(name)
     return parquet, others
 

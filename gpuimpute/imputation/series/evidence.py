@@ -109,7 +109,8 @@ class Neighbourhood:
 
         distance, by_distance = self._distances(sides, season.step)
         kinds = xp.where((same_moment.kinds == _ALONE) & has_side, by_distance, same_moment.kinds)
-        earlier, later = (pick(xp, readings.numbers, moments) for moments in sides.near[:2])
+        earlier = pick(xp, readings.numbers, sides.near.before)
+        later = pick(xp, readings.numbers, sides.near.after)
         rise = xp.where(has_side, later - earlier, 0.0)
         codes = same_moment.codes
         if len(categories := readings.categories):
@@ -166,23 +167,28 @@ class Neighbourhood:
         ]
 
     def _of_season(self, sides: Sides, season: Season) -> list[Array]:
-        """The season now, and how far that is from the season at the cell's two readings."""
+        """Two terms: the season's level now, and the part of it that a straight line misses.
+
+        That line joins the season's levels at the cell's two readings.
+        """
         xp, order, near = self.xp, self.order, sides.near
+        # A row that lacks its group or its time has no place in the season.
         has_keys = order.has_keys[order.group[self.moments]][:, None]
         now = season.at(xp, order.times[self.moments])
-        before, after = (season.at(xp, order.times[moments]) for moments in near[:2])
-        change = now - (before + (after - before) * near.weight)
+        before = season.at(xp, order.times[near.before])
+        after = season.at(xp, order.times[near.after])
+        off_line = now - (before + (after - before) * near.weight)
         has_side = sides.has_before | sides.has_after
-        return [xp.where(has_keys, now, 0.0), xp.where(has_side, change, 0.0)]
+        return [xp.where(has_keys, now, 0.0), xp.where(has_side, off_line, 0.0)]
 
     def _of_other_groups(self, sides: Sides) -> list[Array]:
-        """The other groups now, and how far that is from them at the cell's two readings."""
+        """Two terms: the other groups' level now, and the part that a straight line misses."""
         xp, others = self.xp, self.readings.other_groups
         if others is None:
             return [xp.zeros(self.is_example.shape)] * 2
         now, has_side = others[self.moments], sides.has_before | sides.has_after
-        change = xp.where(has_side, now - sides.near.line(xp, others), 0.0)
-        return [xp.where(xp.isnan(term), 0.0, term) for term in (now, change)]
+        off_line = xp.where(has_side, now - sides.near.line(xp, others), 0.0)
+        return [xp.where(xp.isnan(term), 0.0, term) for term in (now, off_line)]
 
     def _distances(self, sides: Sides, step: float) -> tuple[Array, Array]:
         """Return each cell's distance from its readings, in steps, and the kind that this makes.
@@ -191,7 +197,8 @@ class Neighbourhood:
         """
         xp, times = self.xp, self.order.times
         now, has_both = times[self.moments][:, None], sides.has_before & sides.has_after
-        back, ahead = (xp.abs(now - times[moments]) / step for moments in sides.near[:2])
+        back = xp.abs(now - times[sides.near.before]) / step
+        ahead = xp.abs(now - times[sides.near.after]) / step
         distance = xp.where(has_both, back * ahead / xp.where(has_both, back + ahead, 1.0), back)
         kind_between = sum(distance > edge for edge in _BETWEEN)
         kind_beyond = len(_BETWEEN) + 1 + sum(distance > edge for edge in _BEYOND)
@@ -203,7 +210,7 @@ class Neighbourhood:
         has_side = (sides.has_before | sides.has_after)[:, categories]
         before, after = (
             xp.where(has_side, pick(xp, codes, moments[:, categories]), -1.0)
-            for moments in sides.near[:2]
+            for moments in (sides.near.before, sides.near.after)
         )
         return before, after, xp.where(sides.near.weight[:, categories] > 0.5, after, before)
 

@@ -29,6 +29,8 @@ from gpuimpute.tags import stored
 _SAMPLE_CELLS = 2**22  # In a very wide table the sample has fewer rows, which bounds the time.
 _FARTHEST = 1e3  # standard deviations; keeps a wild value in new rows from overflowing
 _LEVEL_ROWS = 30  # a rarer level gets no score, which would only repeat its own rows' values
+_PRIOR_ROWS = 5  # A level's means are shrunk towards 0, as if it had this many more rows there.
+_RIDGE = 0.05  # added to each variance, so that whitening does not magnify a nearly constant axis
 LINEAR = Source("linear", usual_weight=0.25, for_categories=False, n_hints=1)
 MEAN = Source("mean", usual_weight=0.0)
 
@@ -116,10 +118,11 @@ class LinearMixture(Stage):
 
 
 def _standardised(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the standardised sample, and each column's centre and scale."""
     counts = np.maximum((~np.isnan(sample)).sum(axis=0), 1)
     centres = np.nansum(sample, axis=0) / counts
     scales = np.sqrt(np.nansum((sample - centres) ** 2, axis=0) / counts)
-    scales[scales <= 1e-14 * np.abs(centres) + 1e-150] = 1.0
+    scales[scales <= 1e-14 * np.abs(centres) + 1e-150] = 1.0  # Such a column is constant.
     return (sample - centres) / scales, centres, scales
 
 
@@ -141,21 +144,24 @@ def _score_levels(codes: np.ndarray, n_levels: int, others: np.ndarray) -> np.nd
 
     That is Fisher's first discriminant: the direction in which the levels' means of the whitened
     other columns differ most. With under three common levels, the mode stands against the rest.
+    `others` is standardised, and so are the (n_levels,) scores, over the observed rows.
     """
     observed = ~np.isnan(codes)
     codes, others = codes[observed].astype(np.int64), np.nan_to_num(others[observed])
     counts = np.bincount(codes, minlength=n_levels)
+    # In a small sample, a twentieth of the rows is enough to make a level common.
     common = np.flatnonzero(counts >= max(1, min(_LEVEL_ROWS, len(codes) / 20)))
     scores = np.zeros(n_levels)
     if len(common) < 3 or not others.size:
-        scores[0] = 1.0
+        scores[0] = 1.0  # Codes are ranks by frequency, so 0 is the mode.
     else:
         variances, axes = np.linalg.eigh(others.T @ others / len(others))
         sums = np.column_stack([np.bincount(codes, column, n_levels) for column in others.T])
-        means = sums[common] / (counts[common, None] + 5)  # A small level is shrunk towards 0.
-        means = means @ axes / np.sqrt(variances + 0.05)
-        weighted = means * np.sqrt(counts[common, None])
-        scores[common] = means @ np.linalg.eigh(weighted.T @ weighted)[1][:, -1]
+        means = sums[common] / (counts[common, None] + _PRIOR_ROWS)
+        whitened = means @ axes / np.sqrt(variances + _RIDGE)
+        weighted = whitened * np.sqrt(counts[common, None])
+        widest_direction = np.linalg.eigh(weighted.T @ weighted)[1][:, -1]
+        scores[common] = whitened @ widest_direction
     _, centre, scale = _standardised(scores[codes, None])
     return (scores - centre) / scale
 
