@@ -148,10 +148,10 @@ class Binding:
                 keys["predictors"] = tuple(dict.fromkeys(found))
         texts = [keys[key] for key in FORMULAS if isinstance(keys.get(key), str)]
         # A formula that is exactly a column's name needs no backticks, however odd the name is.
-        whole = tuple(
+        bare_names = tuple(
             (text, 0) for text in texts if text in self._positions and not is_numeral(text)
         )
-        rule, parts = ColumnRule(name, position, **keys, parts=whole), {}
+        rule, parts = ColumnRule(name, position, **keys, parts=bare_names), {}
         for key, formula in rule.formulas.items():
             with naming(name, key, keys[key]):
                 for part in formula.used:
@@ -191,13 +191,17 @@ class Binding:
         }
 
     def _labels(self, position: int, codes: tuple[Any, ...]) -> list[Any]:
-        """The distinct values of a column of text, but for `codes`."""
+        """The distinct texts of a column, without the `codes` that a rule lists, such as "n.d.".
+
+        A column that is not text has none.
+        """
         cells, xp = self.table.read(position), self.table.xp
         if cells.kind not in ("text", "object"):
             return []
-        used = xp.unique(cells.values[~(cells.missing | holds(cells, codes, xp))])
+        is_ordinary = ~(cells.missing | holds(cells, codes, xp))
+        indices = xp.unique(cells.values[is_ordinary])
         labels = cells.label_list()
-        return [portable(labels[code]) for code in self.table.to_host(used).tolist()]
+        return [portable(labels[index]) for index in self.table.to_host(indices).tolist()]
 
     def _read_as_numbers(self, rule: ColumnRule) -> ColumnRule:
         """Read as numbers or dates a column that only a code such as "n.d." had made text."""

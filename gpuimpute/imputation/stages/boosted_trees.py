@@ -98,14 +98,17 @@ class BoostedTrees(Stage):
     def add_round(
         self, backend: Backend, boosting_round: BoostingRound, bins: Array, scores: Scores
     ) -> None:
-        """Add a round's corrections to the values of `scores`."""
+        """Add a round's corrections to `scores.values`, for the outputs that the round has."""
         xp, in_round = backend.xp, np.zeros(len(self.columns), bool)
         in_round[list(boosting_round.outputs)] = True
+        # The entries of those outputs are taken out, so that each forest finds its rows together.
         offsets = _offsets(np.diff(scores.offsets)[in_round])
         if not offsets[-1]:
             return
         places = xp.nonzero(backend.to_device(in_round)[scores.outputs])[0]
-        means = backend.predict(boosting_round.forest, bins, scores.rows[places], offsets, 1)[:, 0]
+        rows = scores.rows[places]
+        means = backend.predict(boosting_round.forest, bins, rows, offsets, width=1)[:, 0]
+        # A forest whose trees were grown on no rows answers NaN, and corrects nothing.
         means = xp.where(xp.isnan(means), 0.0, means)
         scores.values[places] += means * self.steps[scores.outputs[places]]
 

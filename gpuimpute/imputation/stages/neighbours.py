@@ -128,14 +128,18 @@ class Neighbours(Stage):
         return found._replace(kinds=found.kinds + N_KINDS * lacks_partner)
 
     def _expect_departures(self, state: FillState, departures: Array) -> Array:
-        """Predict each cell's departure from its line by those of the rest of its row."""
+        """Predict each cell's departure from its line by those of the rest of its row.
+
+        A cell's line joins the readings before and after it. The mixtures in `moves` use every
+        predictor, so a column that only some predictors may inform is expected to depart by 0.
+        """
         backend, xp, layout = state.backend, state.backend.xp, state.layout
         assert self.move_scales is not None
         scores = xp.clip(departures / self.move_scales, -_FARTHEST, _FARTHEST)
         scores = xp.where(backend.to_device(layout.predictors), scores, np.nan)
-        is_free = ~np.isin(np.arange(layout.n_columns), layout.restricted)
+        is_unrestricted = ~np.isin(np.arange(layout.n_columns), layout.restricted)
         expected = expect_by_groups(backend, self.moves, scores) * self.move_scales
-        return expected * backend.to_device(is_free)
+        return expected * backend.to_device(is_unrestricted)
 
     def offer(
         self, state: FillState, readings: Readings, origins: Array, masks: _Masks | None

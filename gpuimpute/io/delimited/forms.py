@@ -211,18 +211,20 @@ def _overflows_int64(text: str) -> bool:
 
 
 def word_forms(texts: pa.Array, is_word: np.ndarray) -> Flags:
-    """The forms of the texts that are not numbers."""
+    """Flag the forms of the words, which are the texts that are not numbers."""
     flags = {form: matches(texts, pattern, is_word) for form, pattern in _WORDS.items()}
     for form, pattern in _KINDS_OF_ELAPSED.items():
         flags[form] = matches(texts, pattern, flags[Form.ELAPSED])
     is_iso = matches(texts, ISO_TIME, is_word)
     flags[Form.DATE_LIKE] &= ~is_iso
-    is_zoned, is_fine = matches(texts, ZONE, is_iso), matches(texts, r"\.\d{7}", is_iso)
+    is_zoned = matches(texts, ZONE, is_iso)
+    has_nanoseconds = matches(texts, r"\.\d{7}", is_iso)
     # A text such as 2024-02-30 has the form of a date, and only a cast can reject it.
+    # A cast takes one zone and one unit, so the texts are tried in four sets.
     for zone in (None, "UTC"):
         for unit in ("us", "ns"):
-            these = is_iso & (is_zoned == bool(zone)) & (is_fine == (unit == "ns"))
-            is_iso[these] = _castable(texts.filter(these), pa.timestamp(unit, zone))
+            in_set = is_iso & (is_zoned == bool(zone)) & (has_nanoseconds == (unit == "ns"))
+            is_iso[in_set] = _castable(texts.filter(in_set), pa.timestamp(unit, zone))
     return flags | {Form.ISO_LOCAL: is_iso & ~is_zoned, Form.ISO_ZONED: is_iso & is_zoned}
 
 
