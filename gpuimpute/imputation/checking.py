@@ -198,6 +198,7 @@ class ModelCheck:
         """The cells to hide in each round. Those of a series are hidden once, in runs."""
         description, layout = self.description, self.description.layout
         state = FillState(self.backend, layout, self.backend.to_device(sample), order)
+        # The fit's code for hiding takes a `Training`. No row here was added for a rare level.
         no_extra_rows = np.zeros(len(sample), bool)
         training = Training(
             state, self.seed, description.wanted, no_extra_rows, conditions=rows.conditions()
@@ -209,6 +210,7 @@ class ModelCheck:
             odds = log_odds_of_gaps(training, sample, rng)
             n_rounds = min(max(_ROWS_OF_ALL_ROUNDS // len(sample), 1), _MOST_ROUNDS)
             rounds = [choose_hidden(training, sample, rng, odds) for _ in range(n_rounds)]
+        # Columns that encode one value, such as an angle's cosine and sine, are hidden together.
         return [one.following(layout.leaders, sample) for one in rounds]
 
     def _is_stray(self, given: np.ndarray) -> np.ndarray:

@@ -97,11 +97,12 @@ class EncodedRows:
         xp, cells = self.xp, self._cells
         values = xp.concatenate([cells.quantities, *cells.derived()], axis=1)
         if self.rules.censoring is not None and self.censored is not None:
-            # The stages of an old stored model were fitted with these fills in the matrix.
+            # Only a model stored by the second release has `rules.censoring`. Its stages were
+            # fitted on a matrix whose censored gaps were already filled, so they are filled here.
             model, gaps = self.rules.censoring, self.censored
-            own = values[:, gaps.columns]
+            given = values[:, gaps.columns]
             fills = gaps.encoded(model.fill(gaps.own_units(values), gaps.limits, values, xp))
-            values[:, gaps.columns] = xp.where(xp.isnan(own), fills, own)
+            values[:, gaps.columns] = xp.where(xp.isnan(given), fills, given)
         return values
 
     @property

@@ -68,8 +68,10 @@ class MultipleImputer(BaseEstimator, MultipleEngine):
         pieces, give each piece's position as `first_row`, or the pieces would share their numbers.
         """
         draws = self.draw(X, first_row)
+        # A column that the fit skipped, such as an empty one, keeps its gaps. The user is told.
         view = self.description_.rules.view(self._new_rows(X), self.schema_)
-        self._roles.warn_of_skipped(self.schema_, view.gap_counts()[align(view, self.schema_)])
+        gap_counts = view.gap_counts()[align(view, self.schema_)]
+        self._roles.warn_of_skipped(self.schema_, gap_counts)
         warn_of_draws(draws)
         return draws
 

@@ -63,18 +63,21 @@ class Timeline:
     def rounds(self, rows: Array) -> Iterator[Round]:
         """Divide the gaps in `rows` into rounds, in the order in which they are to be drawn."""
         xp, places = self.xp, self.order.places
-        known = xp.ones(len(places), bool)
-        known[places[rows]] = False
+        known_by_place = xp.ones(len(places), bool)
+        known_by_place[places[rows]] = False
         while len(rows):
-            distances = self._distances(rows, known)
+            distances = self._distances(rows, known_by_place)
             now, sides, level = self._next_round(rows, distances)
             yield Round(rows[now], distances[now], sides, level)
-            known[places[rows[now]]] = True
+            known_by_place[places[rows[now]]] = True
             rows = rows[~now]
 
-    def _distances(self, rows: Array, known: Array) -> Array:
+    def _distances(self, rows: Array, known_by_place: Array) -> Array:
+        """Return `Round.distances` for the gaps in `rows`. A place is a position in the order."""
         xp, place = self.xp, self.order.places[rows]
-        anchors = xp.concatenate([xp.full(1, -1), xp.flatnonzero(known), xp.full(1, len(known))])
+        # A place beyond each end gives every gap two anchors. One outside its series counts as 0.
+        start, stop = xp.full(1, -1), xp.full(1, len(known_by_place))
+        anchors = xp.concatenate([start, xp.flatnonzero(known_by_place), stop])
         following = xp.searchsorted(anchors, place)
         before, after = anchors[following - 1], anchors[following]
         back = xp.where(before >= self.first[rows], place - before, 0)
@@ -93,6 +96,7 @@ class Timeline:
             # Ends are few, so two levels share a model: distances 1, 2 to 7, 8 to 31, and so on.
             level = int(span[is_end].max()).bit_length() | 1
             return is_end & (span >= 2**level // 4), 1, level
+        # A run's span is its length plus one. The middles of the longest runs come next.
         level = (int(span.max()) - 1).bit_length()
         return (span > 2 ** (level - 1)) & (back == span // 2), 2, level
 
