@@ -209,7 +209,7 @@ def atomic_write(url: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             with _replace(*resolve(url)) as file:
                 yield file
     except BrokenPipeError:
-        raise
+        raise  # A reader such as `head` has had enough. The command line then ends quietly.
     except OSError as error:
         raise GpuImputeError(f"Cannot write {url}: {reason(error)}.") from error
 

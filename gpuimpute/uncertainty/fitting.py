@@ -72,6 +72,7 @@ def fit_chain(training: Training, rows: EncodedRows, settings: ChainSettings) ->
     """Fit a chain to the `rows`, whose encoded values `training` holds."""
     fitter = _Fitter(training, rows, settings)
     if fitter.is_exact:
+        # One pass is enough. It counts as the last of several, which new rows with more gaps need.
         fitter.advance_to(LEAST_PASSES, first=LEAST_PASSES - 1)
     elif settings.n_passes is not None:
         fitter.advance_to(settings.n_passes)
@@ -205,6 +206,10 @@ class _Fitter:
         )
 
     def finish(self) -> ChainFit:
+        """Gather the passes into a chain, with spare models if it is to draw new rows.
+
+        The one pass of an exact chain keeps the number that `fit_chain` gave it.
+        """
         chain = replace(
             self.chain,
             passes=tuple(self.passes),

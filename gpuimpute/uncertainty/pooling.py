@@ -279,7 +279,12 @@ def _adjusted(df_complete: float) -> float:
 
 
 def _joint_df(k: int, m: int, increase: np.float64, df_complete: float | None) -> float:
-    """D1's second degrees of freedom: Reiter's (2007) where they exist, else Li's (1991)."""
+    """D1's second degrees of freedom: Reiter's (2007) where they exist, else Li's (1991).
+
+    `increase` is the r of `Pooled.test`. It is a NumPy float so that a division by zero gives
+    infinity. That yields the formulas' limits: Reiter's is 4 at t = 4, and Li's is unbounded when
+    the tables agree.
+    """
     t = k * (m - 1)
     limit = np.inf if df_complete is None else _adjusted(df_complete)
     with np.errstate(divide="ignore"):
@@ -292,10 +297,11 @@ def _joint_df(k: int, m: int, increase: np.float64, df_complete: float | None) -
                 terms += 4 / (c1 * c2) + 16 * c1 / c2**3 + 8 / c2**2
                 return float(4 + 1 / (1 / c2 + a**2 * terms / (t - 4)))
         if t > 4:
-            large = 4 + (t - 4) * (1 + (1 - 2 / t) / increase) ** 2
+            large_sample_df = 4 + (t - 4) * (1 + (1 - 2 / t) / increase) ** 2
         else:
-            large = t * (1 + 1 / k) * (1 + 1 / increase) ** 2 / 2
-    return float(min(large, limit / (1 + increase)))
+            large_sample_df = t * (1 + 1 / k) * (1 + 1 / increase) ** 2 / 2
+    # Li's formulas assume a large sample, so they are capped at what the rows allow.
+    return float(min(large_sample_df, limit / (1 + increase)))
 
 
 def _find_terms(terms: Any, names: tuple[Hashable, ...]) -> list[int]:

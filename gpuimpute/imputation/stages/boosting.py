@@ -43,7 +43,7 @@ _FEWEST_GAPS = 20  # With fewer, trees cannot learn what a gap means, so they ar
 
 class BoostingChoices(NamedTuple):
     columns: np.ndarray  # of each output of the trial
-    n_rounds: np.ndarray
+    n_rounds: np.ndarray  # for each such output, the rounds up to its least error
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class BoostingLearner(Learner):
     rate: float  # the learning rate
 
     def tune(self, trial: Trial) -> BoostingChoices:
+        """Find how many rounds each output needs, by its error on the trial's hidden cells."""
         state, backend = trial.state, trial.state.backend
         grower = RoundGrower(trial.training, trial.training.to_model, self.rate)
         model, n_outputs = grower.without_rounds, len(grower.columns)
@@ -81,12 +82,15 @@ class BoostingLearner(Learner):
         return BoostingChoices(grower.columns, n_rounds)
 
     def fit(self, training: Training, choices: BoostingChoices) -> list[Stage]:
+        """Grow a few more rounds than the trial did, for the columns whose fills use boosting."""
         logger.info("Boosting")
         wanted = training.columns_for(BOOSTED)
         if not wanted.any():
             return []
         grower = RoundGrower(training, wanted, self.rate)
-        n_rounds = np.ceil(_MORE_ROUNDS * choices.n_rounds[wanted[choices.columns]]).astype(int)
+        # The trial's outputs in the wanted columns are the grower's outputs, in the same order.
+        is_wanted_output = wanted[choices.columns]
+        n_rounds = np.ceil(_MORE_ROUNDS * choices.n_rounds[is_wanted_output]).astype(int)
         rounds = tuple(
             grower.grow(np.flatnonzero(n_rounds > number), number)
             for number in range(n_rounds.max(initial=0))
