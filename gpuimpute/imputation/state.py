@@ -169,10 +169,12 @@ class FillState:
         Those are the gaps that no stage answered, or whose row has nothing to go by.
         """
         xp = self.backend.xp
-        blank = xp.all(self.gaps | self.backend.to_device(~self.layout.predictors), axis=1)
+        uninformed = xp.all(self.gaps | self.backend.to_device(~self.layout.predictors), axis=1)
         if self.order is not None:
-            blank &= ~self.order.placed[slice(None) if self.origins is None else self.origins]
-        fallback = self.gaps & (~self.answered | blank[:, None])
+            # A row that has its group and time can go by other rows, even with no predictor.
+            placed = self.order.placed
+            uninformed &= ~(placed if self.origins is None else placed[self.origins])
+        fallback = self.gaps & (~self.answered | uninformed[:, None])
         filled, rough = self.filled, self.estimates[ROUGH]
         if filled is not rough:
             filled = xp.where(fallback, rough, filled)

@@ -45,11 +45,13 @@ def enforce(cells: RuledCells, filled: Array, draw: DrawStream | None = None) ->
     for j, too_long in cells.in_long_runs.items():
         result[:, j] = cells.xp.where(too_long, np.nan, result[:, j])
 
-    decoded = result.copy() if cells.one_of_sets else result
+    before_formulas = result.copy() if cells.one_of_sets else result
     _apply_formulas(cells, result)
     if any(set(one.members) & set(cells.tied) for one in cells.one_of_sets):
-        # A formula may have set one member of a set. The others follow it, and formulas them.
-        _decode_sets(cells, filled, result, cells.gaps & (result == decoded), draw)
+        # A formula may have set one member of a set. The members that no formula changed are
+        # chosen again to suit it, and then the formulas must be applied to those too.
+        unchanged_gaps = cells.gaps & (result == before_formulas)
+        _decode_sets(cells, filled, result, unchanged_gaps, draw)
         _apply_formulas(cells, result)
     _apply_constants(cells, result)
     _finish_kinds(cells, result)
@@ -71,6 +73,7 @@ def _decode_kinds(cells: RuledCells, filled: Array, result: Array, draw: DrawStr
 def _decode_sets(
     cells: RuledCells, filled: Array, result: Array, is_open: Array, draw: DrawStream | None
 ) -> None:
+    """Put a 0 or a 1 in the `is_open` cells of each `one_of` set, by its category in `filled`."""
     for one in cells.one_of_sets:
         uniforms, own = _uniforms(cells, draw, one.category), is_open[:, one.members]
         result[:, one.members] = one.decode(filled, result, own, uniforms, cells.xp)
