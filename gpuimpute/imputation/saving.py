@@ -86,13 +86,20 @@ def check_stages(imputer: Any) -> None:
         checks.require(isinstance(stage, Stage) and sources >= set(stage.needs), "order of stages")
         stage.check(description.layout, sources)
         sources.update(stage.provides)
+
+    # Censored columns have one stage, unless the rules hold their model, as in the second release.
     n_censored = [len(s.model.signs) for s in imputer.stages_ if isinstance(s, CensoredFill)]
     expected = [] if description.rules.censoring else description.rules.censored
     checks.require(n_censored == ([len(expected)] if expected else []), "censored columns")
-    in_order = [stage.takes_all_rows for stage in imputer.stages_]
-    checks.require(in_order == sorted(in_order), "order of stages")
-    keys, ordered = description.keys, [s for s in imputer.stages_ if isinstance(s, Neighbours)]
-    timed = [] if keys is None else [keys.time is not None]
-    checks.require([s.season is not None for s in ordered] in ([], timed), "use of time")
-    checks.require(ordered or not any(in_order), "use of groups")
+
+    # The stages that take all rows at once come last.
+    takes_all_rows = [stage.takes_all_rows for stage in imputer.stages_]
+    checks.require(takes_all_rows == sorted(takes_all_rows), "order of stages")
+
+    # Only a table with groups or times may have a stage of neighbours, and then only one. It has a
+    # season exactly if the table has times.
+    keys, neighbours = description.keys, [s for s in imputer.stages_ if isinstance(s, Neighbours)]
+    has_time = [] if keys is None else [keys.time is not None]
+    checks.require([s.season is not None for s in neighbours] in ([], has_time), "use of time")
+    checks.require(neighbours or not any(takes_all_rows), "use of groups")
     checks.require(ROUGH in sources or not len(description.layout.n_levels), "first stage")

@@ -31,7 +31,9 @@ _LEAST_ODDS, _MOST_ODDS = 0.05, 8.0
 # No real gap is in a row that lacks a complete column. So those columns lose their cells last, and
 # mostly in other rows. A higher penalty, in log odds, would crowd them all into the same few rows.
 _SPARING_PENALTY = 3.0
-_CERTAIN = 0.95  # At this chance of a gap, a row has next to no observed rows that are like it.
+# When a row's chance of a gap is this share of the way from the usual rate to 1, next to no
+# observed rows are like it.
+_CERTAIN = 0.95
 _CORRELATED_COLUMNS = 512  # In a wider table, the matrix of correlations would cost too much.
 
 
@@ -57,7 +59,11 @@ class Hiding:
 
 
 def log_odds_of_gaps(training: Training, sample: np.ndarray, rng: np.random.Generator) -> Odds:
-    """Estimate from the other columns how likely each row of the host `sample` is to lack each."""
+    """Estimate from the other columns how likely each row of the host `sample` is to lack each.
+
+    Only the columns with the most gaps get odds. The result also has each column's share of gaps
+    whose rows are unlike any row that has the value.
+    """
     gaps, links = np.isnan(sample), training.links
     counts, unlike = gaps.sum(axis=0), np.zeros(sample.shape[1])
     columns = np.flatnonzero((counts >= _FEWEST_GAPS) & (counts < len(sample)))
@@ -71,16 +77,17 @@ def log_odds_of_gaps(training: Training, sample: np.ndarray, rng: np.random.Gene
     for column, (flag, _) in training.conditions.items():
         usable[columns == column, flag] = False
     is_gap = gaps[:, columns].T
-    found = chances(training.backend, sample, training.layout.n_levels, is_gap, usable, rng)
+    gap_chances = chances(training.backend, sample, training.layout.n_levels, is_gap, usable, rng)
 
     rates = is_gap.mean(axis=1, keepdims=True)
-    is_certain = found > _CERTAIN + (1 - _CERTAIN) * rates
+    # A gap is certain if its chance lies nearly all the way from the column's rate to 1.
+    is_certain = gap_chances > _CERTAIN + (1 - _CERTAIN) * rates
     unlike[columns] = (is_certain & is_gap).sum(axis=1) / counts[columns]
     # The gaps that an `only_if` rule leaves empty are the most unlike of all, and do not count.
-    for column, (_, left) in training.conditions.items():
-        unlike[column] = max(unlike[column] - left, 0) / (1 - left) if left < 1 else 0
+    for column, (_, staying) in training.conditions.items():
+        unlike[column] = max(unlike[column] - staying, 0) / (1 - staying) if staying < 1 else 0
 
-    odds_ratios = found / np.maximum(1 - found, 1e-9) * (1 - rates) / rates
+    odds_ratios = gap_chances / np.maximum(1 - gap_chances, 1e-9) * (1 - rates) / rates
     log_odds = np.log(odds_ratios.clip(_LEAST_ODDS, _MOST_ODDS))
     return Odds(dict(zip(columns.tolist(), log_odds, strict=True)), unlike)
 
