@@ -82,7 +82,10 @@ def _run_em(
     weights: np.ndarray,
     n_steps: int,
 ) -> Censoring:
-    """Improve `model`. `usable` is what `_usable_terms` returns."""
+    """Return `model` after `n_steps` of EM, which also update the gaps of `state` in place.
+
+    `usable` is what `_usable_terms` returns.
+    """
     (n, n_slopes), (n_terms, q) = design.shape, usable.shape
     penalty = np.array([1e-3] + [1.0] * (n_terms - 1))  # The intercept is all but free.
     n_observed = n - np.bincount(state.columns, minlength=q)
@@ -95,16 +98,20 @@ def _run_em(
         terms = np.column_stack([design, (state.scores - regression) @ to_factors])
         weighted = terms.T * weights
         xtx, xty = weighted @ terms, weighted @ state.scores
+        # Those products treat the means as known, so the variances about the means are added. A
+        # gap's variance reaches the factors, which are estimated from it.
         through_gaps = to_factors.T * gap_variance
         xty[n_slopes:] += through_gaps
         xtx[n_slopes:, n_slopes:] += n * factor_covariance + through_gaps @ to_factors
 
         # The M step regresses each column on its features and factors.
-        found = solve_ridge(xtx, xty, penalty, usable=None if usable.all() else usable)
-        unexplained = weights @ state.scores**2 + gap_variance - (found * xty).sum(axis=0)
+        coefficients = solve_ridge(xtx, xty, penalty, usable=None if usable.all() else usable)
+        unexplained = weights @ state.scores**2 + gap_variance - (coefficients * xty).sum(axis=0)
+        # Each term costs a degree of freedom, but a small sample keeps at least half of them.
         noise = np.maximum(unexplained / max(n - n_terms, n / 2), 1e-4)
         noise = _shrink_variances(noise, model.scales, n_observed, n)
-        model = replace(model, slopes=found[:n_slopes], loadings=found[n_slopes:], noise=noise)
+        slopes, loadings = coefficients[:n_slopes], coefficients[n_slopes:]
+        model = replace(model, slopes=slopes, loadings=loadings, noise=noise)
     return model
 
 
