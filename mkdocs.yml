@@ -66,6 +66,7 @@ plugins:
             # Constructors and shared parameters are put together on import.
             force_inspection: true
             inherited_members: true
+            separate_signature: true
             show_root_heading: true
             show_root_full_path: false
             show_bases: false

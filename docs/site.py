@@ -1,5 +1,6 @@
 """MkDocs hooks for the pages that are not in this folder: two READMEs, and the API reference."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -29,7 +30,17 @@ def on_page_markdown(markdown, **_):
 
 
 def _reference():
+    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    taught = set(re.findall(r"[`.]([a-z]\w*)(?=[`(])", manual))
     lines = ["# API reference", "Every name is an attribute of `gpuimpute`."]
     for name in sorted(gpuimpute._HOMES, key=str.lower):
-        lines.append(f"::: {getattr(gpuimpute, name).__module__}.{name}")
+        item = getattr(gpuimpute, name)
+        members = _methods(item, taught) or "false"
+        lines.append(f"::: {item.__module__}.{name}\n    options:\n      members: {members}")
     return "\n\n".join(lines)
+
+
+def _methods(item, taught):
+    """A class's methods that the manual teaches. The others serve the package's own layers."""
+    methods = inspect.getmembers(item, inspect.isfunction) if inspect.isclass(item) else []
+    return [name for name, method in methods if name in taught and method.__doc__]
