@@ -127,8 +127,12 @@ class _Equations:
         self.pulls = xp.zeros((n_blocks, n_equations + 1, len(shifts) * width))
 
     def gradient(self, values: Array, noise: Array | None = None) -> Array:
-        """Return half the gradient, at each gap, of the squared innovations of whole `values`."""
+        """Return half the gradient of the sum of squared innovations, at each gap.
+
+        `values` is (B, T, S) whole numbers, in parts of VALUE_UNIT, and the result has that unit.
+        """
         xp, innovations = self.xp, self.innovations
+        # The filters turn each time's values and their lags into its innovations.
         lagged = values.take(self.reads, axis=1).reshape(*innovations.shape[:2], -1)
         for part, matrix in self.parts:
             xp.matmul(lagged[:, part, : matrix.shape[1]], matrix, out=innovations[:, part])
@@ -136,6 +140,8 @@ class _Equations:
         if noise is not None:
             innovations -= noise.take(self.times, axis=1) * VALUE_UNIT
         innovations = _whole(xp, innovations)
+        # The transposed filters give each equation's pull on every value that it read. A gap's
+        # gradient is the sum of the pulls on it, which `readers` locates.
         for part, matrix in self.parts:
             pulls = self.pulls[:, part, : matrix.shape[1]]
             xp.matmul(innovations[:, part], matrix.transpose(0, 2, 1), out=pulls)

@@ -121,6 +121,7 @@ class Readings:
 
         The table may hold the fitted rows again, so the larger of the two sets is taken. Without
         `look_ahead`, the fitted rows count only if they all lie in the past, and are then added.
+        During the fit itself no group is known yet, so `own` comes back as it is.
         """
         if self.known is None or self._known_group is None:
             return own
@@ -129,8 +130,9 @@ class Readings:
         known_counts = self.known.counts[group]
         known_sums = self.known.means[quantity][group].astype(np.float64) * known_counts
         if self.order.look_ahead:
-            is_more = known_counts > self.totals[NUMBERS].over(self.group_span(moments))[1]
-            return xp.where(is_more, known_sums, sums), xp.where(is_more, known_counts, counts)
+            counts_in_table = self.totals[NUMBERS].over(self.group_span(moments))[1]
+            use_known = known_counts > counts_in_table
+            return xp.where(use_known, known_sums, sums), xp.where(use_known, known_counts, counts)
         is_past = (self.order.times[moments] > self.known.latest[group])[:, None]
         return sums + is_past * known_sums, counts + is_past * known_counts
 

@@ -77,6 +77,7 @@ class BlendLearner(Learner):
     least_gain: float = 0.0  # as in `Effort`
 
     def tune(self, trial: Trial) -> Blend:
+        """Fit the weights on the hidden cells, and note the sources that each column uses."""
         sources = [source for source in trial.state.estimates if source.usual_weight is not None]
         # Where the hidden cells do not tell them apart, the usually better source is preferred.
         sources.sort(key=lambda source: -(source.usual_weight or 0.0))
@@ -84,9 +85,11 @@ class BlendLearner(Learner):
         with trial.state.backend.stage("weigh"):
             estimates = HiddenEstimates(trial, sources, partners)
             by_fold = estimates.fit_weights(self.least_gain)
+            # A hidden cell is filled by weights fitted without its fold, so its error is honest.
             trial.set_fills(estimates.blend(by_fold))
 
-        weights = by_fold[-1].reshape(2, len(partners), len(sources)).swapaxes(1, 2)
+        from_all_cells = by_fold[-1]  # The last set of weights leaves out no fold.
+        weights = from_all_cells.reshape(2, len(partners), len(sources)).swapaxes(1, 2)
         has_weight = weights.any(axis=0)
         trial.findings.blended = dict(zip(sources, has_weight, strict=True))
         is_used = has_weight.any(axis=1)
