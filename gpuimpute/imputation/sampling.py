@@ -26,7 +26,11 @@ class FitSample(NamedTuple):
 def rows_to_fit(
     table: Table, roles: ColumnRoles, most: int | None, row_ids: ArrayLike | None, seed: int
 ) -> FitSample | None:
-    """None stands for all of them. Of rows with equal `row_ids`, only the first is taken."""
+    """Choose the rows to learn from, or return None if that is all of them.
+
+    Of rows with equal `row_ids`, only the first is taken. If more than `most` remain, they are
+    sampled. A table with groups or times is sampled so that rows keep their neighbours.
+    """
     rows = np.arange(table.n_rows)
     if row_ids is not None:
         if len(row_ids := np.asarray(row_ids)) != len(rows):
@@ -37,12 +41,13 @@ def rows_to_fit(
             return None
         return FitSample(rows, np.zeros(len(rows), bool), is_drawn=False)
     distinct = table if row_ids is None else table.take(rows)
-    declared, (binding, columns) = roles.locate(table, "categorical"), roles.bind(distinct)
-    if columns is None:
-        sample = FitSample(*sample_rows(distinct, most, seed, declared))
+    categorical = roles.locate(table, "categorical")
+    binding, key_columns = roles.bind(distinct)
+    if key_columns is None:
+        sample = FitSample(*sample_rows(distinct, most, seed, categorical))
     else:
-        covers = find_rare_rows(distinct, 0, seed, declared or ())
-        sample = sample_series(columns, columns.read(binding.view), covers, most, seed)
+        covers = find_rare_rows(distinct, first_row=0, seed=seed, categorical=categorical or ())
+        sample = sample_series(key_columns, key_columns.read(binding.view), covers, most, seed)
     return sample._replace(rows=rows[sample.rows])
 
 

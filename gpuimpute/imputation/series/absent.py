@@ -36,6 +36,7 @@ def warn_of_absent_rows(groups: np.ndarray, times: Cells) -> None:
     """Warn if a regular series lacks rows, given the rows' group hashes and their times."""
     pauses = find_pauses(groups, times)
     if pauses is not None and pauses.n_absent:
+        # The command line has a flag for adding rows. Python has a function, and no parameter.
         flag = mention("add_rows")
         remedy = flag if flag.startswith("--") else "gpuimpute.add_absent_rows"
         absent = "1 is absent" if pauses.n_absent == 1 else f"{pauses.n_absent:,} are absent"

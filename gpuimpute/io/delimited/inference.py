@@ -313,10 +313,10 @@ class ColumnTyper:
         """With ``%z`` the style needs an example, from which its fills take their offset."""
         if "%z" not in pattern:
             return Style("time", pattern=pattern)
-        iso = self.profile.examples[Form.ISO_ZONED].get(self.position, "")
-        return Style(
-            "time", pattern=pattern, example=self.profile.dates.get(self.position, [iso])[0]
-        )
+        # A given pattern may describe ISO 8601 times, whose example is kept apart from `dates`.
+        iso_example = self.profile.examples[Form.ISO_ZONED].get(self.position, "")
+        examples = self.profile.dates.get(self.position, [iso_example])
+        return Style("time", pattern=pattern, example=examples[0])
 
     def _commonest_time(self) -> FormOrPattern:
         candidates: list[FormOrPattern] = [Form.ISO_LOCAL, Form.ISO_ZONED, *self.profile.patterns]
