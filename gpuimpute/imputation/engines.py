@@ -152,11 +152,13 @@ class ProximityEngine(Engine):
     max_fit_rows: int | None = 5 * DEFAULT_FIT_ROWS
 
     def learners(self, training: Training) -> list[Learner]:
+        # Without a choice of splitter, cuML uses its best splits and the native forest random ones.
         splitter = check_choice("splitter", self.splitter, None, "random", "best")
         lacking = "random splits" if splitter == "random" else None
         cuml = uses_cuml(self.forest, training.backend, lacking, preferred=splitter == "best")
         self.forest_ = "cuml" if cuml else "native"
         k, leaf = self.n_neighbors, self.min_samples_leaf
+        # With `by_size`, sharing a small leaf counts for more than sharing a large one.
         settings = ProximitySettings(
             Rule(None if k is None else check_count("n_neighbors", k), by_size=True),
             splitter=splitter or ("best" if cuml else "random"),
@@ -173,6 +175,7 @@ class ProximityEngine(Engine):
         return [
             FenceLearner(),
             RoughLearner(),
+            # A label is what the proximity forest predicts, so the linear start leaves it out.
             LinearLearner(layout.predictors & ~layout.is_label, effort),
             *_in_series(training, NeighboursLearner()),
             CategoryStartLearner(n_trees),

@@ -52,19 +52,21 @@ class Constraint:
         method = columns.holds if self.key == "only_if" else columns.evaluate
         return method(self.j, self.formula)
 
-    def miss_given(self, columns: FormulaColumns, formula: Array) -> Array:
-        """`miss`, for a value of the formula that is already known."""
+    def miss_given(self, columns: FormulaColumns, evaluated: Array) -> Array:
+        """`miss`, given what `evaluate` returned for these rows."""
         xp, grid = columns.xp, columns.grid(self.j)
         if self.key == "only_if":
-            return (~xp.isnan(columns.values[self.j]) & (formula != 1)) * 1.0
+            # A cell misses its condition if it has a value where the condition is not true.
+            return (~xp.isnan(columns.values[self.j]) & (evaluated != 1)) * 1.0
         own = columns.number(self.j)
         if self.key == "equals":
-            differs = abs(own - on_grid(formula, grid, xp)) > rounding_error(own)
-            return xp.where(differs, own - formula, 0.0)
-        shortfall = formula - own if self.key in LOWER_BOUNDS else own - formula
+            differs = abs(own - on_grid(evaluated, grid, xp)) > rounding_error(own)
+            return xp.where(differs, own - evaluated, 0.0)
+        shortfall = evaluated - own if self.key in LOWER_BOUNDS else own - evaluated
         slack = rounding_error(own) if grid else 0.0
         if self.key in STRICT_BOUNDS:
-            # These speak of gaps only. A fill that is exactly at the limit misses it by a little.
+            # `below` and `above` speak of gaps only. A fill that is exactly at the limit misses it
+            # too, so its miss is made just larger than 0.
             is_missed = columns.is_fill[self.j] & (shortfall >= -slack)
             return xp.where(is_missed, xp.fmax(shortfall, 1e-300), 0.0)
         return xp.where(shortfall > slack, shortfall, 0.0)

@@ -86,7 +86,7 @@ class GroupValuesLearner(Learner):
         assert trial.training.whole is not None
         whole = trial.training.whole.state
         columns = np.flatnonzero(_by_group(whole).constant_within_groups(whole.given))
-        self.fit(trial.training, columns)
+        self.fit(trial.training, columns)  # This fills the trial's sample. Its stage is not kept.
         trial.findings.methods.update(dict.fromkeys(columns.tolist(), ONE_VALUE))
         return columns
 
