@@ -1,4 +1,7 @@
-"""The XML of one cell, and the styles that cells refer to by number."""
+"""The XML of one cell, and the styles that cells refer to by number.
+
+In the templates here, "~" stands for the part's namespace prefix, such as "x:", or for nothing.
+"""
 
 from __future__ import annotations
 
@@ -102,6 +105,7 @@ class CellStyles:
             b'<~fill><~patternFill patternType="solid"><~fgColor rgb="%b"/></~patternFill></~fill>'
         )
         xml = self._extended(self.xml, b"fills", b"fill", [fill.replace(b"~", prefix) % _HIGHLIGHT])
+        # Each copy points to the new fill. A style number that the file lacks copies the default.
         copies = [self._styles[k if k < len(self._styles) else 0] for k in self._highlighted]
         copies = [with_attribute(copy, b"fillId", b"%d" % len(fills)) for copy in copies]
         copies = [with_attribute(copy, b"applyFill", b"1") for copy in copies]
