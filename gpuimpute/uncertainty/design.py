@@ -113,6 +113,11 @@ class TermCatalogue:
     ----------
     sample : host (n, p) float64, with NaN for gaps
     quantiles : for each column that is drawn, a host array that stands for its observed values
+
+    Attributes
+    ----------
+    owners, levels : for each term, its column, and the level that it indicates or -1 for a number
+    centres, factors : what standardises each term, so that a standard deviation is TERM_UNIT
     """
 
     def __init__(
@@ -123,6 +128,7 @@ class TermCatalogue:
         quantiles: dict[int, np.ndarray],
     ) -> None:
         self.backend, self.layout = backend, layout
+        # A number has one term. So has a category of two levels, as a second would add nothing.
         widths = np.where(layout.n_levels > 2, np.minimum(layout.n_levels, _MOST_LEVELS), 1)
         self.owners = np.repeat(np.arange(layout.n_columns, dtype=np.int32), widths)
         self._starts = np.concatenate([[0], np.cumsum(widths)])

@@ -150,6 +150,7 @@ class ProximityGrower:
         return ProximityPass(forest, index)
 
     def _batch(self, target: Array, n_classes: int, n_trees: int, seed: int) -> Batch:
+        """Describe the forest of one pass. Only which rows share a leaf matters, not its values."""
         settings, n_columns = self.settings, len(self.columns)
         # These are the defaults of R's randomForest.
         max_features, min_leaf = (math.isqrt(n_columns), 1) if n_classes else (n_columns // 3, 5)
@@ -161,6 +162,7 @@ class ProximityGrower:
                 # real ones in a few large leaves.
                 max_features = 1
             if not settings.out_of_bag:
+                # Each tree takes this share of the rows, without replacement.
                 n_rows = len(self.state.values)
                 bag = min(1.0, (settings.rows_a_tree or n_rows) / n_rows)
         return make_batch(
@@ -168,7 +170,7 @@ class ProximityGrower:
             n_levels=self.state.layout.n_levels,
             targets=target,
             n_classes=n_classes,
-            columns=self.columns if n_columns else np.array([-1]),
+            columns=self.columns if n_columns else np.array([-1]),  # -1 stands for no column.
             seeds=[seed],
             n_trees=n_trees,
             max_features=max_features,
