@@ -74,7 +74,8 @@ def run(context: Context) -> dict[str, Any]:
         text, book, small = (folder / each for each in ("in.csv", "in.xlsx", "small.xlsx"))
         frame.to_csv(text, index=False)
         frame.to_excel(book, index=False, engine="xlsxwriter")
-        fill(context, save_small(small), "xlsx")  # This fills the compilation cache.
+        fill(context, save_small(small), "xlsx")  # These two fill the compilation cache.
+        fill(context, text, "csv")
         jobs = {
             "A workbook of 3 rows, which is all start-up": lambda: fill(context, small, "xlsx"),
             f"{shape}, CSV to CSV": lambda: fill(context, text, "csv"),
