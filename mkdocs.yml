@@ -2,7 +2,7 @@
 site_name: gpuimpute
 site_dir: build/site
 strict: true
-use_directory_urls: false # The built pages then also open straight from a folder.
+use_directory_urls: false # The pages then also open from a folder, though search needs a server.
 hooks: [docs/site.py]
 exclude_docs: |
   site.py

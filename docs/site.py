@@ -30,7 +30,8 @@ def on_page_markdown(markdown, **_):
 
 
 def _reference():
-    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    pages = (page for page in (ROOT / "docs").glob("*.md") if page.name != "architecture.md")
+    manual = "".join(page.read_text(encoding="utf-8") for page in pages)
     taught = set(re.findall(r"[`.]([a-z]\w*)(?=[`(])", manual))
     lines = ["# API reference", "Every name is an attribute of `gpuimpute`."]
     for name in sorted(gpuimpute._HOMES, key=str.lower):

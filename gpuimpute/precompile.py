@@ -140,6 +140,11 @@ def compile_ahead(backend: Backend, n_rows: int) -> None:
             logger.info("A process that was helping to compile failed: %s", failure)
 
 
+def run_warm_ups() -> None:
+    """Compile, in this process, all that `compile_ahead` would for a large table."""
+    _warm_up(list(WARM_UPS), _MANY_ROWS)
+
+
 def compile_for_other_cpus() -> list[str]:
     """Compile each loop in the cache again, for every family of CPUs. Return the families."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")

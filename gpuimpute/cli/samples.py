@@ -6,12 +6,15 @@ Each job takes the name of a device, and returns an answer that must be the same
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 import gpuimpute as gi
+from gpuimpute.precompile import run_warm_ups
+from gpuimpute.table.base import MATRIX_ROWS
 
 NUMBERS = ["a", "b", "c"]
 _N_ROWS, _N_TREES, _N_SENSORS = 160, 8, 2
@@ -99,11 +102,11 @@ def run_every_loop() -> None:
     gi.explain_fills(gappy, **options)
     gi.outlier_scores(gappy, labels, device="cpu")
     gi.proximity_matrix(gappy, labels, device="cpu")
-    # Numba compiles a loop for each memory order of its arrays, and for those that are read-only.
-    long = table(50 * _N_ROWS).gappy[NUMBERS]  # A long table has loops of its own.
-    gi.impute(long, **options)
-    for order in "CF":
-        for is_writable in (True, False):
-            matrix = np.array(gappy[NUMBERS], order=order)  # type: ignore[call-overload]
-            matrix.flags.writeable = is_writable
-            gi.impute(matrix, method="rough", device="cpu")
+    gi.DecisionTreeClassifier(prune=True, device="cpu").fit(gappy, labels)
+    run_warm_ups()
+    # Numba compiles a loop for each memory layout of its arrays, and for those that are read-only.
+    numbers = table(MATRIX_ROWS).gappy[NUMBERS]
+    for order, step, is_writable in product("CF", (1, -1), (True, False)):
+        matrix = np.array(numbers, order=order)[::step]  # type: ignore[call-overload]
+        matrix.flags.writeable = is_writable
+        gi.impute(matrix, method="rough", device="cpu")
