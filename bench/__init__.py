@@ -32,6 +32,7 @@ SUITES = (
     "resampling",
     "pooled",
     "draws",
+    "draw_costs",
     "coverage",
     "accuracy_intervals",
     "best_splits",

@@ -18,7 +18,10 @@ MASKS = {"20% scattered": cases.MAIN, "Own patterns": patterns.GROUPS["Eight tab
 
 
 def cell_coverage(context: Context, case: cases.Case | patterns.Case) -> dict[str, Any]:
-    truth, hidden = case.load(context)
+    return interval_scores(*case.load(context))
+
+
+def interval_scores(truth: pd.DataFrame, hidden: np.ndarray) -> dict[str, Any]:
     options = {"categorical": cases.categorical(truth), "random_state": 0}
     found = gi.explain_fills(truth.mask(hidden), **options).intervals(confidence=0.9)
     numbers = truth.select_dtypes("number")

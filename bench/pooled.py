@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,9 @@ def score(simulation: Simulation, completions: Iterable[list[pd.DataFrame]]) -> 
     found = []
     for tables in completions:
         analyses = np.array([simulation.analyse(table) for table in tables])
-        pooled = gi.pool(analyses[:, :, 0], analyses[:, :, 1], simulation.df)
+        with warnings.catch_warnings():  # So few draws are on purpose: they must cover too.
+            warnings.filterwarnings("ignore", r"\d+ tables are too few", gi.GpuImputeWarning)
+            pooled = gi.pool(analyses[:, :, 0], analyses[:, :, 1], simulation.df)
         found.append([pooled.estimate, *pooled.interval])
     estimate, low, high = np.transpose(found, (1, 2, 0))
     return {
