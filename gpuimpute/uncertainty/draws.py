@@ -102,7 +102,10 @@ class Draws(list[TableLike]):
             raise InputError("these draws were pickled by a release that did not keep its settings")
         schema, layout = self.description.schema, self.description.layout
         n_rows = as_table(self.original).n_rows
-        shares = [f"{name} ({count / n_rows:.1%})" for name, count in self.n_filled.items()]
+        shares = [
+            f"{name} (n = {count:,}, {_percentage(count / n_rows)})"
+            for name, count in self.n_filled.items()
+        ]
         informing = [c.name for j, c in enumerate(schema.modelled) if layout.predictors[j]]
         trees = "a tree" if settings.n_trees == 1 else f"one of {settings.n_trees} trees"
         sentences = [
@@ -186,6 +189,10 @@ def check_stackable(names: Any) -> None:
     """Refuse a table that already has a column which stacking would add."""
     if taken := {".imp", ".id"}.intersection(names):
         raise InputError(f"the table has a column {min(taken)!r} already; rename it")
+
+
+def _percentage(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "under 0.1%"
 
 
 def _listed(items: Any) -> str:
