@@ -126,11 +126,11 @@ def _only_in_this_release(function: Callable[..., Any]) -> Callable[..., Any]:
 
     # Dask sends the code of a nested function, so this also runs on releases that lack it.
     def checked(*arguments: Any) -> Any:
-        import gpuimpute
+        from gpuimpute._version import __version__ as on_worker
 
-        if gpuimpute.__version__ != release:
-            raise gpuimpute.InputError(
-                f"A Dask worker has gpuimpute {gpuimpute.__version__}, and this process has "
+        if on_worker != release:
+            raise InputError(
+                f"A Dask worker has gpuimpute {on_worker}, and this process has "
                 f"{release}. Install the same release on every machine."
             )
         return function(*arguments)

@@ -156,9 +156,9 @@ def test_workers_draw_what_one_process_does(cluster, command, folder, gappy):
 
 def test_a_worker_of_another_release_is_refused(command, folder, client, gappy):
     def set_release(release):
-        import gpuimpute
+        from gpuimpute import _version
 
-        gpuimpute.__version__ = release
+        _version.__version__ = release
 
     one_worker = list(client.nthreads())[:1]
     client.run(set_release, "0.0.1", workers=one_worker)

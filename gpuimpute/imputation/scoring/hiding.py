@@ -101,10 +101,10 @@ def choose_hidden(
     for block in range(training.links.n_blocks):
         hider.hide_patterns(np.flatnonzero(training.links.blocks == block).tolist())
     is_complete = hider.n_observed == len(sample)
-    for column in np.flatnonzero(~is_complete):
+    for column in np.flatnonzero(~is_complete).tolist():
         hider.hide_singly(column)
     hider.penalties += _SPARING_PENALTY * hider.hidden.any(axis=0)
-    for column in np.flatnonzero(is_complete):
+    for column in np.flatnonzero(is_complete).tolist():
         hider.hide_singly(column)
     return Hiding(hider.hidden.T, hider.weights.T, unlike)
 
