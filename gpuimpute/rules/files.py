@@ -124,7 +124,9 @@ def _unmatched(wanted: Mapping[str, list[Any]], reader: Reader) -> dict[str, lis
     }
     unmet: dict[str, list[Any]] = {}
     for name, own in columns.items():
-        as_gaps = {comparable(marker) for column in own for marker in reader.markers_in(column)}
+        markers = [marker for column in own for marker in reader.markers_in(column)]
+        # A number may have been spelled with a decimal comma, as in -200,0.
+        as_gaps = {comparable(text) for one in markers for text in (one, one.replace(",", "."))}
         unmet[name] = [
             code for code in dict.fromkeys(wanted[name]) if comparable(code) not in as_gaps
         ]

@@ -69,8 +69,10 @@ _WORDS = {
     Form.TWO_CAPITALS: "^[A-Z]{2}$",
     Form.MEASUREMENT: r"^[-+]?\d+([.,]\d+)? ?[\pL°/²³]{1,6}$",
     Form.ELAPSED: ELAPSED,
+    # No day or month is 0, so the clock time 18.00.00 is not like a date.
     Form.DATE_LIKE: (
-        rf"^(\pL+, )?(\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?[-/ ]?{_MONTH}[-/ ]?\d{{2,4}}"
+        rf"^(\pL+, )?(\d{{1,4}}[-/.](0?[1-9]|[1-9]\d)[-/.]\d{{1,4}}"
+        rf"|\d\d?[-/ ]?{_MONTH}[-/ ]?\d{{2,4}}"
         rf"|{_MONTH} \d\d?,? \d{{4}})($|[ ,T].*:)"
     ),
 }

@@ -81,6 +81,15 @@ def test_the_command_adds_rows_in_the_files_spelling_and_remembers(command, tmp_
     assert gi.load("m").description_.history.times.tolist() == [3600 * h for h in range(71, 80)]
 
 
+def test_dotted_hours_and_a_code_with_a_decimal_comma_cause_no_warning(command, tmp_path):  # noqa: F811
+    lines = [f"13/03/2004;{h:02}.00.00;{-200 if h == 9 else h % 7},0" for h in range(24)]
+    (tmp_path / "in.csv").write_text("\n".join(["Date;Time;v", *lines, ""]))
+    (tmp_path / "rules.toml").write_text("v = {missing = [-200]}")
+    flags = "--time Date --time Time --method rough --rules rules.toml --seed 0 --json"
+    summary = command(f"impute in.csv -o out.csv {flags}").summary
+    assert summary["n_filled"] == 1 and not summary["warnings"]
+
+
 def test_the_baseline_of_a_series_is_a_line_and_the_error_has_a_range():
     truth, table = panel(n_units=30, run=4)
     imputer = gi.RoughImputer(random_state=0, **KEYS)
