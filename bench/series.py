@@ -16,6 +16,7 @@ from bench.context import Context, attempt, need
 
 SHAPES = ("cells", "rows", "runs")
 RATE, FACTOR = 0.1, 1.5
+LEAST_RATIO = 0.001  # One column that is filled exactly would make a geometric mean 0.
 
 
 @dataclass(frozen=True)
@@ -125,14 +126,13 @@ def score(context: Context, case: Case, shape: str, peers: bool = True) -> dict[
         start = time.process_time()
         ours = squares(imputer.fit_fill(shuffled, keep_model=False).table.sort_index())
         seconds.append(time.process_time() - start)
-    line = within_groups(interpolated)
+    line, stated = within_groups(interpolated), imputer.errors_.loc[names]
     return {
+        "within_range": np.sqrt(ours).between(stated.error_low, stated.error_high).tolist(),
         "ours": (ours / line).round(4).to_dict(),
         "kalman": (within_groups(kalman) / line).round(4).to_dict() if peers else None,
         "time_ratio": seconds[-1] / seconds[0],
-        "true_over_stated": (np.sqrt(ours) / imputer.errors_.loc[names, "error"])
-        .fillna(0)
-        .tolist(),
+        "true_over_stated": (np.sqrt(ours) / stated.error).fillna(0).tolist(),
     }
 
 
@@ -163,7 +163,7 @@ def run(context: Context) -> dict[str, Any]:
 
 def render(result: dict[str, Any], folder: Path) -> str:
     def mean(ratios: dict[str, float]) -> float:
-        return cases.geometric_mean(list(ratios.values()))
+        return cases.geometric_mean([max(ratio, LEAST_RATIO) for ratio in ratios.values()])
 
     rows, notes = [], []
     for title, group in result["series"].items():
@@ -173,6 +173,7 @@ def render(result: dict[str, Any], folder: Path) -> str:
         if done:
             ours, peer = ({n: mean(o[who]) for n, o in done.items()} for who in ("ours", "kalman"))
             stated = pd.Series([x for o in done.values() for x in o["true_over_stated"]])
+            in_range = np.mean([x for o in done.values() for x in o["within_range"]])
             rows.append(
                 [
                     title,
@@ -180,11 +181,13 @@ def render(result: dict[str, Any], folder: Path) -> str:
                     f"{max(ours.values()):.2f} ({max(ours, key=ours.__getitem__)})",
                     f"{mean(peer):.2f}",
                     f"**{stated.between(1 / FACTOR, FACTOR).mean():.0%}** of {len(stated)}",
+                    f"{in_range:.0%}",
                     f"{mean({n: o['time_ratio'] for n, o in done.items()}):.2f}",
                 ]
             )
     header = ["Tables", "Error / interpolation's (median)", "Worst", "Kalman smoother's"]
-    header += [f"Columns stated within a factor {FACTOR}", "Time / that without the options"]
+    header += [f"Columns stated within a factor {FACTOR}", "Within the stated range"]
+    header += ["Time / that without the options"]
     costs = [
         f"{name} {o['ratio']:.3f}" if o["status"] == "ok" else f"{name}: {draw.why(o)}"
         for name, o in result["noise"].items()

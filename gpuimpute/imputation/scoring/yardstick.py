@@ -15,8 +15,8 @@ from gpuimpute.imputation.scoring.trial import Trial
 from gpuimpute.imputation.series.outages import longest_runs
 
 _STRETCHES = 40  # More would be shorter than a long outage, and fewer would give a noisy range.
-# The range is meant to hold the true error nine times in ten. For normal errors this would be 1.64,
-# but a sample of squared misses usually lacks the rare large ones, and understates its noise.
+# For normal errors, this range would hold the true error 19 times in 20. It does so less often,
+# as a sample of squared misses usually lacks the rare large ones. `bench/series.py` measures it.
 _STANDARD_ERRORS = 2.0
 
 
