@@ -147,7 +147,16 @@ def from_parquet(context: Context, n_sensors: int, n_files: int = 10) -> Outcome
             truth, table = panel(part * size, (part + 1) * size)
             table.to_parquet(source / f"{part}.parquet", row_group_size=250_000)
         flags = ["--group=sensor", "--time=hour", "--memory=1GB", "--seed=0", "--device=cpu"]
-        command = [sys.executable, "-m", "gpuimpute", "impute", source, "-o", target, *flags]
+        command = [
+            sys.executable,
+            "-m",
+            "gpuimpute",
+            "impute",
+            str(source),
+            "-o",
+            str(target),
+            *flags,
+        ]
         outcome = context.command(command, timeout=1800)
         if outcome["status"] != "ok":
             return outcome
