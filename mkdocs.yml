@@ -6,10 +6,15 @@ use_directory_urls: false # The pages then also open from a folder, though searc
 hooks: [docs/site.py]
 exclude_docs: |
   site.py
+  refresh.py
   __pycache__/
 
 nav:
   - Home: index.md
+  - Walk-throughs:
+      - walkthroughs/prediction.md
+      - walkthroughs/sensors.md
+      - walkthroughs/nightly.md
   - Fill a table:
       - filling.md
       - rules.md

@@ -17,7 +17,7 @@ import pytest
 from gpuimpute.cli import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(
     r"^(?P<skip> *<!-- not run -->\n+)?(?P<indent> *)```(?P<language>\w*)\n(?P<code>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,
@@ -54,6 +54,14 @@ def run_shell(code):
         assert not stop.value.code, shlex.join(words)
 
 
+def run_example(page, language, line, code, names):
+    if language == "python":
+        # The padding makes a traceback point at the page's own line.
+        exec(compile("\n" * (line - 1) + code, page, "exec"), names)
+    else:
+        run_shell(code)
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -61,11 +69,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     names = {"__name__": "__main__"}
     for language, line, code in examples(page):
-        if language == "python":
-            # The padding makes a traceback point at the page's own line.
-            exec(compile("\n" * (line - 1) + code, page, "exec"), names)
-        else:
-            run_shell(code)
+        run_example(page, language, line, code, names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -55,9 +55,8 @@ def inspect(input: Input, *, output: Output = None, display: Display, reading: R
         return
     first = "the first " if n_read >= MOST_ROWS_READ else ""
     some = f"{found.n_rows:,} of " if found.n_rows < n_read else ""
-    lead = (
-        f"{len(found.found) or 'No'} finding(s) in {some}{first}{n_read:,} rows of {reader.label}."
-    )
+    noun = "finding" if len(found.found) == 1 else "findings"
+    lead = f"{len(found.found) or 'No'} {noun} in {some}{first}{n_read:,} rows of {reader.label}."
     console.print(printable(lead), style="bold")
     for finding in found.found:
         console.print(printable(f"{finding.column} ({finding.kind})"), style="bold")

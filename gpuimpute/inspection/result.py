@@ -66,7 +66,8 @@ class Inspection:
     def _title(self) -> str:
         if not self.found:
             return f"Nothing odd was found in {self.n_rows:,} rows."
-        return f"{len(self.found):,} finding(s) in {self.n_rows:,} rows."
+        noun = "finding" if len(self.found) == 1 else "findings"
+        return f"{len(self.found):,} {noun} in {self.n_rows:,} rows."
 
     def __repr__(self) -> str:
         lines = [self._title(), *map(str, self.found[:_MOST_SHOWN])]
