@@ -12,6 +12,7 @@ exclude_docs: |
 nav:
   - Home: index.md
   - Walk-throughs:
+      - walkthroughs/survey.md
       - walkthroughs/prediction.md
       - walkthroughs/sensors.md
       - walkthroughs/nightly.md
