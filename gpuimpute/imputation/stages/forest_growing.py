@@ -285,7 +285,8 @@ class ColumnForestLearner(Learner):
             return []
         grower, stages = ColumnGrower(training, training.related_columns), []
         for number in range(n_passes):
-            logger.info("Column forests: pass %d of %d", number + 1, n_passes)
+            which = f": pass {number + 1} of {n_passes}" if n_passes > 1 else ""
+            logger.info("Column forests%s", which)
             if number < n_passes - 1:
                 stages += grower.grow_pass(~training.complete, few_trees(self.n_trees), number)[0]
             else:
