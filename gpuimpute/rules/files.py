@@ -161,6 +161,9 @@ def _compared(formula: Formula) -> Iterator[tuple[str, ast.Constant]]:
         if isinstance(other, ast.Name):
             column, other = other, column
         for item in other.elts if isinstance(other, ast.List | ast.Tuple) else [other]:
+            match item:  # Python parses -9 as a sign before a constant.
+                case ast.UnaryOp(ast.USub(), ast.Constant(value=int() | float() as size)):
+                    item = ast.Constant(-size)
             if isinstance(column, ast.Name) and isinstance(item, ast.Constant):
                 yield formula.names[int(column.id[1:])], item
 

@@ -77,6 +77,13 @@ def test_a_fill_that_would_be_read_as_a_gap_is_not_written_or_counted(command):
     assert "The rules name 77, which no cell of 'v' holds." in summary["warnings"]
 
 
+@pytest.mark.parametrize("test", ["q != {}", "{} != q", "q not in [-1, {}]"])
+@pytest.mark.parametrize("code", [9, -9, -0.5])
+def test_a_code_of_either_sign_that_no_cell_holds_is_named(command, test, code):
+    _, summary = fill(command, "q,v\n-1,4\n2,\n2,6\n", f'v = {{only_if = "{test.format(code)}"}}')
+    assert f"The rules name {code}, which no cell of 'q' holds." in summary["warnings"]
+
+
 @pytest.mark.parametrize("memory", ["", "--memory 2KB"])
 @pytest.mark.parametrize("tail", [",,\n" * 70, '"","",""\r\n', "Source: us,,\n" + ",,\n" * 30])
 def test_empty_last_rows_are_copied_and_a_last_ticket_is_filled(command, tail, memory):

@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils import get_tags
 
 from gpuimpute.backend import get_backend
+from gpuimpute.display import html_summary
 from gpuimpute.errors import GpuImputeWarning, InputError
 from gpuimpute.imputation.scoring.masks import MECHANISMS, draw_mask
 from gpuimpute.parameters import checking_options
@@ -56,15 +57,19 @@ class Comparison:
         """The name of the imputer with the least relative error."""
         return self.summary.index[0]
 
-    def __repr__(self) -> str:
+    def _title(self) -> str:
         how = f"hiding {100 * self.rate:g}% of the observed cells ({self.mechanism.upper()})"
         if self.mechanism == "patterns":
             how = f"giving {100 * self.rate:g}% of the rows one of the table's patterns"
-        return (
-            f"{self.scores['repeat'].nunique()} repeats, each {how}. "
-            "The rough fix has relative error 1.\n"
-            + self.summary.to_string(float_format="{:.3f}".format)
-        )
+        n_repeats = self.scores["repeat"].nunique()
+        repeats = "One repeat," if n_repeats == 1 else f"{n_repeats} repeats, each"
+        return f"{repeats} {how}. The rough fix has relative error 1."
+
+    def __repr__(self) -> str:
+        return f"{self._title()}\n{self.summary.to_string(float_format='{:.3f}'.format)}"
+
+    def _repr_html_(self) -> str:
+        return html_summary(self._title(), self.summary)
 
 
 @checking_options

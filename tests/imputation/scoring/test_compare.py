@@ -60,7 +60,7 @@ def test_ours_and_scikit_learns_on_the_same_cells(mechanism):
     assert result.best == relative.idxmin() and result.summary["behind_best"].iloc[0] == 0
     assert list(result.by_column.index) == list(X.columns)
     pd.testing.assert_frame_equal(result.by_column, again.by_column)
-    assert mechanism in repr(result).lower()
+    assert mechanism in repr(result).lower() and mechanism in result._repr_html_().lower()
     assert not hasattr(imputers["knn"], "n_features_in_")
 
 
