@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from gpuimpute.cli.options import Batch, Display, Input, Machine, Outputs, Stacked
+from gpuimpute.cli.options import Display, Input, JobOptions, Machine, Outputs, Stacked
 from gpuimpute.errors import InputError
 from gpuimpute.io.options import ReadOptions
 from gpuimpute.settings import Setting
@@ -33,7 +33,7 @@ def apply(
     display: Display,
     reading: ReadOptions,
     machine: Machine,
-    batch: Batch,
+    batch: JobOptions,
     stacked: Stacked = False,
     remember: Annotated[
         bool, Setting(None, "Add these rows to those that --keep-last kept, and rewrite MODEL.")

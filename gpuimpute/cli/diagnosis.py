@@ -26,7 +26,7 @@ _CUDA_SUFFIX = re.compile(r"-cu(da)?\d+x?$")
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     check: str
     status: Literal["ok", "failed", "skipped"]
     detail: str
@@ -50,17 +50,19 @@ def installed_versions() -> dict[str, str | None]:
     return {"gpuimpute": gi.__version__, "python": platform.python_version(), **listed}
 
 
-def diagnose(device: str = "auto") -> Iterator[Finding]:
+def diagnose(device: str = "auto") -> Iterator[CheckResult]:
     """Yield the outcome of each check. With "auto", having no GPU is not a failure."""
     if device not in ("auto", "cpu"):
         try:
             get_backend(device)  # A misspelt device is refused before any work.
         except DeviceError as error:
-            yield Finding("GPU", "failed", str(error))
+            yield CheckResult("GPU", "failed", str(error))
             return
     yield _run("CPU", _check_cpu, "cpu")
     if device == "cpu" or (device == "auto" and not gpu_present()):
-        yield Finding("GPU", "skipped", "not asked for" if device == "cpu" else "none is visible")
+        yield CheckResult(
+            "GPU", "skipped", "not asked for" if device == "cpu" else "none is visible"
+        )
         return
     device = "cuda" if device == "auto" else device
     opened = _run("GPU", _describe_gpu, device)
@@ -71,19 +73,19 @@ def diagnose(device: str = "auto") -> Iterator[Finding]:
         if package is None or find_spec(package):
             yield _run(name, check, device)
         else:
-            yield Finding(name, "skipped", "not installed")
+            yield CheckResult(name, "skipped", "not installed")
 
 
-def _run(name: str, check: Callable[[str], str], device: str) -> Finding:
+def _run(name: str, check: Callable[[str], str], device: str) -> CheckResult:
     try:
         with warnings.catch_warnings():
             # Advice about so small a table would only distract.
             warnings.simplefilter("ignore", gi.GpuImputeWarning)
-            return Finding(name, "ok", check(device))
+            return CheckResult(name, "ok", check(device))
     except (_Disagreement, DeviceError) as error:
-        return Finding(name, "failed", str(error))
+        return CheckResult(name, "failed", str(error))
     except Exception as error:  # Whatever a broken installation raises is the finding.
-        return Finding(name, "failed", f"{type(error).__name__}: {error}")
+        return CheckResult(name, "failed", f"{type(error).__name__}: {error}")
 
 
 def _beats_median(filled: pd.DataFrame) -> str:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from gpuimpute.cli.flags import given, named_columns
 from gpuimpute.cli.options import (
     AbsentRows,
-    Batch,
     Display,
     Input,
+    JobOptions,
     Machine,
     Outputs,
     Report,
@@ -66,7 +66,7 @@ def impute(
     display: Display,
     reading: ReadOptions,
     machine: Machine,
-    batch: Batch,
+    batch: JobOptions,
 ) -> None:
     """Fill the gaps in a table."""
     from gpuimpute.cli.run import Run
@@ -121,7 +121,7 @@ def draw(
     display: Display,
     reading: ReadOptions,
     machine: Machine,
-    batch: Batch,
+    batch: JobOptions,
 ) -> None:
     """The mode that ``--draws`` chooses."""
     from gpuimpute.cli.draws import DrawOutputs

@@ -131,7 +131,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Batch:
+class JobOptions:
     """Jobs that are spread over workers, or carried on after a kill."""
 
     resume: Annotated[

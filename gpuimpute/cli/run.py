@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuimpute.backend import get_backend
 from gpuimpute.cli.console import progress
-from gpuimpute.cli.options import AbsentRows, Batch, Display, Machine, Outputs
+from gpuimpute.cli.options import AbsentRows, Display, JobOptions, Machine, Outputs
 from gpuimpute.cli.summary import print_summary
 from gpuimpute.errors import InputError
 from gpuimpute.io import access
@@ -47,7 +47,7 @@ class Run:
     outputs: Outputs
     machine: Machine
     display: Display
-    batch: Batch = field(default_factory=Batch)
+    batch: JobOptions = field(default_factory=JobOptions)
     started: float = field(default_factory=time.monotonic)
     warnings: list[str] = field(default_factory=list)
 

@@ -26,18 +26,18 @@ from gpuimpute.models.labels import Labels
 from gpuimpute.table.containers import on_gpu, take_rows, to_host
 
 
-class _Training(NamedTuple):
+class _PipelineInput(NamedTuple):
     """The training table as far as a pipeline has taken it, and its rows' numbers in X."""
 
     X: Any
     rows: np.ndarray
 
-    def where(self, keep: np.ndarray) -> "_Training":
+    def where(self, keep: np.ndarray) -> "_PipelineInput":
         if keep.all():
             return self
-        return _Training(take_rows(self.X, np.flatnonzero(keep)), self.rows[keep])
+        return _PipelineInput(take_rows(self.X, np.flatnonzero(keep)), self.rows[keep])
 
-    def distinct(self) -> "_Training":
+    def distinct(self) -> "_PipelineInput":
         return self.where(~pd.Index(self.rows).duplicated())
 
 
@@ -69,7 +69,10 @@ class LoopedFits:
         for part in parts(model):
             if hasattr(part, "get_params") and getattr(part, "random_state", 0) is None:
                 part.random_state = int(seeds[0])
-        training, held_out = _Training(take_rows(self.X, train), train), take_rows(self.X, test)
+        training, held_out = (
+            _PipelineInput(take_rows(self.X, train), train),
+            take_rows(self.X, test),
+        )
         if any(map(_draws_tables, parts(model))):
             answers = self._over_draws(model, training, held_out)
         else:
@@ -79,7 +82,7 @@ class LoopedFits:
         return Predictions(np.zeros_like(test), test, copies, *answers)
 
     def _over_draws(
-        self, model: Any, training: _Training, held_out: Any
+        self, model: Any, training: _PipelineInput, held_out: Any
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Fit the rest of a pipeline to each table that its first step draws, and average them."""
         imputer, *later = _steps(model)
@@ -92,7 +95,7 @@ class LoopedFits:
         answers = []
         for fitted, new in zip(fitted_tables, new_tables, strict=True):
             own = clone(rest, safe=False)
-            self._fit(own, _Training(fitted, training.rows))
+            self._fit(own, _PipelineInput(fitted, training.rows))
             answers.append(self._apply(own, new))
 
         predictions = np.array([predicted for predicted, _ in answers])
@@ -104,7 +107,7 @@ class LoopedFits:
         confidence = np.array([confidence for _, confidence in answers]).mean(axis=0)
         return confidence.argmax(axis=1), confidence
 
-    def _fit(self, model: Any, training: _Training) -> None:
+    def _fit(self, model: Any, training: _PipelineInput) -> None:
         """Fit each transformer of `model` in turn, and then its last step to the labelled rows."""
         *transformers, final = _steps(model)
         labelled = self.labels.labelled
@@ -112,7 +115,7 @@ class LoopedFits:
             # Rows with no label are carried along for as long as an imputer is still to come.
             if not any(map(_is_imputer, transformers[position:])):
                 training = training.where(labelled[training.rows])
-            training = _Training(self._fit_transform(step, training), training.rows)
+            training = _PipelineInput(self._fit_transform(step, training), training.rows)
         training = training.where(labelled[training.rows])
         if is_ours(final):
             # As weights, the copies of a row are in or out of a tree's bag together.
@@ -126,13 +129,13 @@ class LoopedFits:
         self._guard_inner_splits(final, training.rows)
         final.fit(training.X, self._y(training), **self._weights(training))
 
-    def _weights(self, training: _Training) -> dict[str, np.ndarray]:
+    def _weights(self, training: _PipelineInput) -> dict[str, np.ndarray]:
         """The keyword that passes the weights to `fit`, or none if there are no weights."""
         if self.sample_weight is None:
             return {}
         return {"sample_weight": self.sample_weight[training.rows]}
 
-    def _fit_transform(self, step: Any, training: _Training) -> Any:
+    def _fit_transform(self, step: Any, training: _PipelineInput) -> Any:
         """Fit a transformer to the rows that it may see, and return all the rows transformed."""
         X, rows = training
         if _is_imputer(step):
@@ -168,7 +171,7 @@ class LoopedFits:
             for train, test in splitter.split(y, y, units if by_group else None)
         ]
 
-    def _y(self, training: _Training) -> np.ndarray:
+    def _y(self, training: _PipelineInput) -> np.ndarray:
         return self.labels.decode(training.rows)
 
     def _apply(self, model: Any, X: Any) -> tuple[np.ndarray, np.ndarray | None]:

@@ -32,7 +32,7 @@ from gpuimpute.progress import warn_caller
 from gpuimpute.seeds import resolve_seed
 
 
-class _Tallies(NamedTuple):
+class _FitScores(NamedTuple):
     """What one estimator's fits have scored."""
 
     held_out: Tally  # each resample's model, on the rows that it did not train on
@@ -112,7 +112,7 @@ class Study:
         results = {key: self._result(key, tallies, name, shared) for key in self.scores}
         return results, float(held_out.sizes.mean())
 
-    def _run(self, fits: Fits, problem: Problem, name: str) -> _Tallies:
+    def _run(self, fits: Fits, problem: Problem, name: str) -> _FitScores:
         """Make all the fits, once, however many scores there are."""
         plan, executor = self.plan, self.request.executor
         backend = fits.backend if executor is None else get_backend("cpu")
@@ -128,16 +128,16 @@ class Study:
 
         seeds = np.random.default_rng([self.seed, 1]).integers(2**32, size=plan.n_resamples + 1)
         if plan.method not in BOOTSTRAPS:
-            return _Tallies(*run(plan, seeds[1:], "all"))
+            return _FitScores(*run(plan, seeds[1:], "all"))
         counted: tuple[Rows, ...] = ("all",)
         if plan.method == "optimism":
             counted = ("left out", "drawn", "all")
         held_out, *others = run(plan, seeds[1:], *counted)
         (apparent,) = run(splitters.resubstitution_plan(plan.labelled), seeds[:1], "all")
-        return _Tallies(held_out, apparent, *others)
+        return _FitScores(held_out, apparent, *others)
 
     def _result(
-        self, key: str, tallies: _Tallies, name: str, shared: dict[str, Any]
+        self, key: str, tallies: _FitScores, name: str, shared: dict[str, Any]
     ) -> AccuracyEstimate:
         score, held_out = self.scores[key], tallies.held_out
         totals = held_out.totals[key]
@@ -173,7 +173,7 @@ class Study:
             **shared,
         )
 
-    def _estimate(self, key: str, tallies: _Tallies, name: str) -> _Estimate:
+    def _estimate(self, key: str, tallies: _FitScores, name: str) -> _Estimate:
         """Combine one score's totals as the plan's method asks."""
         held_out, method = tallies.held_out.totals[key], self.plan.method
         if tallies.apparent is None:

@@ -12,8 +12,9 @@ import numpy as np
 
 from gpuimpute.backend import Backend
 from gpuimpute.errors import DeviceError, InputError
-from gpuimpute.imputation.base import DEFAULT_FIT_ROWS, STORED_VERSION, Engine
+from gpuimpute.imputation.base import STORED_VERSION, Engine
 from gpuimpute.imputation.effort import effort_named, scaled_trees
+from gpuimpute.imputation.fitted import DEFAULT_FIT_ROWS
 from gpuimpute.imputation.stages.base import Learner
 from gpuimpute.imputation.stages.blend import BlendLearner
 from gpuimpute.imputation.stages.boosting import BoostingLearner

@@ -37,7 +37,7 @@ from gpuimpute.settings import mention
 from gpuimpute.table import Column
 
 if TYPE_CHECKING:
-    from gpuimpute.imputation.base import Filled
+    from gpuimpute.imputation.filling import Filled
     from gpuimpute.jobs.cluster import Workers
 
 logger = logging.getLogger("gpuimpute")

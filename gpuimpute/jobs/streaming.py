@@ -26,7 +26,7 @@ from gpuimpute.table.arrow import read_arrow
 from gpuimpute.table.sample import choose_rows, find_rare_rows, merge_rare_rows
 
 if TYPE_CHECKING:
-    from gpuimpute.imputation.base import Filled
+    from gpuimpute.imputation.filling import Filled
 from gpuimpute.progress import share_done
 
 logger = logging.getLogger("gpuimpute")

@@ -25,7 +25,7 @@ _LEAST_GAIN = 0.03  # in error on unseen rows, for which a mixture is preferred 
 
 
 @dataclass(frozen=True)
-class _Estimate:
+class _Parameters:
     shares: np.ndarray  # (K,)
     means: np.ndarray  # (K, d)
     covariances: np.ndarray  # (K, d, d)
@@ -84,7 +84,7 @@ def fit_mixture(
         prior = _Prior(single.covariances[0] / 2, d / 2, floor)
         completed = np.where(np.isnan(seen), host.expect(single.packed(), seen), seen)
         # The components are round at first, so that each row goes to the nearest centre.
-        several = _Estimate(
+        several = _Parameters(
             np.full(n_components, 1 / n_components),
             _cluster(completed.clip(-3, 3), n_components, rng),
             np.tile(0.1 * np.eye(d), (n_components, 1, 1)),
@@ -96,21 +96,21 @@ def fit_mixture(
     return _improve(host, single, scores, weak_prior, n_steps=2).packed()
 
 
-def _fit_single(host: CpuBackend, scores: np.ndarray, prior: _Prior) -> _Estimate:
+def _fit_single(host: CpuBackend, scores: np.ndarray, prior: _Prior) -> _Parameters:
     """Fit one component, starting from the covariance of the rows with their gaps at the mean."""
     n_rows, d = scores.shape
     mean_filled = np.nan_to_num(scores)
     covariance = mean_filled.T @ mean_filled / n_rows
     np.fill_diagonal(covariance, np.maximum(covariance.diagonal(), 1) + 0.05)
-    estimate = _Estimate(np.ones(1), np.zeros((1, d)), covariance[None])
+    estimate = _Parameters(np.ones(1), np.zeros((1, d)), covariance[None])
     # The first steps only remove the bias of that start, and a few rows will do for them.
     estimate = _improve(host, estimate, scores[: 20 * d + 500], prior, n_steps=3)
     return _improve(host, estimate, scores, prior, n_steps=1)
 
 
 def _improve(
-    host: CpuBackend, estimate: _Estimate, scores: np.ndarray, prior: _Prior, n_steps: int
-) -> _Estimate:
+    host: CpuBackend, estimate: _Parameters, scores: np.ndarray, prior: _Prior, n_steps: int
+) -> _Parameters:
     """Make steps of EM."""
     for _ in range(n_steps):
         # These are the sums of 1, of the deviations from each mean, and of their products.
@@ -120,7 +120,7 @@ def _improve(
         scatter = moments[:, 1:, 1:] - moves[..., None] * deviations[:, None]
         scatter += prior.rows * prior.covariance
         covariances = scatter / (counts + prior.rows)[:, None, None] + prior.floor
-        estimate = _Estimate(counts / counts.sum(), estimate.means + moves, covariances)
+        estimate = _Parameters(counts / counts.sum(), estimate.means + moves, covariances)
     return estimate
 
 
@@ -136,7 +136,7 @@ def _cluster(points: np.ndarray, n_clusters: int, rng: np.random.Generator) -> n
     return centres
 
 
-def _error(host: CpuBackend, estimate: _Estimate, scores: np.ndarray) -> float:
+def _error(host: CpuBackend, estimate: _Parameters, scores: np.ndarray) -> float:
     """The mean over columns of the log squared error, with gross misses counted as 3 deviations."""
     misses = np.minimum((host.expect(estimate.packed(), scores) - scores) ** 2, 9)
     counts = np.maximum((~np.isnan(scores)).sum(axis=0), 1)

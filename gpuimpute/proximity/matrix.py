@@ -116,7 +116,7 @@ def read_target(y: Any, n_rows: int, backend: Backend) -> tuple[Array, int]:
     return encode(labels, schema, backend)[:, 0], int(schema.n_levels[0])
 
 
-class Problem(NamedTuple):
+class ForestTask(NamedTuple):
     """What the forest learns. The table's rows come first, and any synthetic ones after them."""
 
     bins: Array  # (rows, p) uint8
@@ -127,7 +127,7 @@ class Problem(NamedTuple):
 
 def pose_problem(
     backend: Backend, table: Table, y: Any, categorical: Any, synthetic: str, seed: int
-) -> Problem:
+) -> ForestTask:
     xp, n_rows = backend.xp, table.n_rows
     declared = None if categorical is None else table.locate(categorical, "categorical")
     schema = infer_schema(table, categorical=declared)
@@ -149,7 +149,7 @@ def pose_problem(
     else:
         target, n_classes = read_target(y, n_rows, backend)
     binning = _spread(backend, fit_binning(backend, values, schema.n_levels), schema.n_levels)
-    return Problem(binning(backend, values), schema.n_levels, target, n_classes)
+    return ForestTask(binning(backend, values), schema.n_levels, target, n_classes)
 
 
 def _spread(backend: Backend, binning: Binning, n_levels: np.ndarray) -> Binning:
@@ -168,7 +168,7 @@ def _spread(backend: Backend, binning: Binning, n_levels: np.ndarray) -> Binning
 
 
 def find_leaves(
-    backend: Backend, problem: Problem, n_rows: int, n_trees: int, oob: bool, seed: int
+    backend: Backend, problem: ForestTask, n_rows: int, n_trees: int, oob: bool, seed: int
 ) -> tuple[Array, Array]:
     """Grow a forest with the settings of R's randomForest; return its leaves and tree offsets.
 

@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike
 from gpuimpute.backend import Backend
 from gpuimpute.backend.types import MAX_TREES, Array
 from gpuimpute.errors import InputError
-from gpuimpute.imputation.base import DEFAULT_FIT_ROWS
 from gpuimpute.imputation.base_engine import BaseEngine
 from gpuimpute.imputation.filling import UNPLACED
+from gpuimpute.imputation.fitted import DEFAULT_FIT_ROWS
 from gpuimpute.imputation.memory import check_draws
 from gpuimpute.imputation.sampling import rows_to_fit
 from gpuimpute.imputation.state import FillState

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuimpute.imputation.base import DEFAULT_FIT_ROWS
+from gpuimpute.imputation.fitted import DEFAULT_FIT_ROWS
 from gpuimpute.parameters import checking_options
 from gpuimpute.rules.written import RulesLike
 from gpuimpute.seeds import SeedLike

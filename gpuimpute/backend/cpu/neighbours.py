@@ -23,7 +23,7 @@ class Index(NamedTuple):
     by_size: bool
 
 
-class Scratch(NamedTuple):
+class SearchScratch(NamedTuple):
     weights: np.ndarray  # one for each donor; zero between queries
     keys: np.ndarray
     spans: np.ndarray  # the query's place in `members`, for each tree
@@ -33,8 +33,8 @@ def make_index(index: LeafIndex, by_size: bool) -> Index:
     return Index(index.offsets, index.starts, index.members, bool(by_size))
 
 
-def make_scratch(index: LeafIndex) -> Scratch:
-    return Scratch(
+def make_scratch(index: LeafIndex) -> SearchScratch:
+    return SearchScratch(
         np.zeros(index.n_rows, np.int32),
         np.empty(index.n_rows + 1, np.int64),
         np.empty((len(index.offsets) - 1, 2), np.int64),
@@ -215,7 +215,7 @@ def _pop(heap: np.ndarray, size: int) -> tuple[int, int]:
 
 
 @inline
-def _gather(leaves: np.ndarray, index: Index, scratch: Scratch) -> np.int64:
+def _gather(leaves: np.ndarray, index: Index, scratch: SearchScratch) -> np.int64:
     """Make a heap of one query's leaf-mates in `scratch.keys`; return their number."""
     weights, keys, spans = scratch
     # A loop of its own, so that these cache misses overlap.
@@ -251,7 +251,7 @@ def find_nearest(
     index: Index,
     rows: np.ndarray,
     weights: np.ndarray,
-    scratch: Scratch,
+    scratch: SearchScratch,
 ) -> None:
     for query in range(first, last):
         size = _gather(leaves[:, query], index, scratch)
@@ -270,7 +270,7 @@ def fill_queries(
     n_levels: np.ndarray,
     wanted: np.ndarray,
     fills: np.ndarray,
-    scratch: Scratch,
+    scratch: SearchScratch,
     ranked: np.ndarray,
     votes: np.ndarray,
 ) -> None:

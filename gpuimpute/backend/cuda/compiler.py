@@ -41,7 +41,7 @@ class Parameter:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class CudaSource:
     """One `.cu` file, with its headers pasted in so that CuPy's cache sees them change."""
 
     name: str
@@ -51,7 +51,7 @@ class Source:
 
 
 @cache
-def all_sources() -> tuple[Source, ...]:
+def all_sources() -> tuple[CudaSource, ...]:
     """Every `.cu` file of the package."""
     return tuple(read_source(path) for path in sorted(FOLDER.glob("*.cu")))
 
@@ -63,14 +63,14 @@ def constant(name: str) -> int:
     return value
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path) -> CudaSource:
     """Read a `.cu` file and parse its kernels' signatures."""
     text = _paste_headers(path, set())
     code = _COMMENT.sub("", text)
     structs = dict(_STRUCT.findall(code))
     kernels = {name: _parse(text, ",", structs) for name, text in _KERNEL.findall(code)}
     constants = {name: int(value) for name, value in _CONSTANT.findall(code)}
-    return Source(path.name, text, kernels, constants)
+    return CudaSource(path.name, text, kernels, constants)
 
 
 def _paste_headers(path: Path, seen: set[str]) -> str:

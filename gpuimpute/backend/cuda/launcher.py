@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuimpute.backend.cuda.compiler import COMPILE_OPTIONS, Parameter, Source, all_sources
+from gpuimpute.backend.cuda.compiler import COMPILE_OPTIONS, CudaSource, Parameter, all_sources
 from gpuimpute.backend.types import ArrayModule
 
 WARP = 32
@@ -27,7 +27,7 @@ Struct = dict[str, Any]
 class Kernels:
     """The kernels of some sources, compiled on first use, on the current device."""
 
-    def __init__(self, cupy: ModuleType, sources: Iterable[Source] | None = None) -> None:
+    def __init__(self, cupy: ModuleType, sources: Iterable[CudaSource] | None = None) -> None:
         self._cupy = cupy
         self._device = cupy.cuda.Device()
         self._homes = {
@@ -134,11 +134,11 @@ def _scalar(kernel: str, parameter: Parameter, value: Any) -> np.generic:
 
 
 @cache
-def _module(cupy: ModuleType, source: Source) -> Any:
+def _module(cupy: ModuleType, source: CudaSource) -> Any:
     logging.getLogger("gpuimpute").info("Loading %s; only its first use compiles it", source.name)
     return cupy.RawModule(code=source.text, options=COMPILE_OPTIONS)
 
 
 @cache
-def _function(cupy: ModuleType, source: Source, name: str) -> Any:
+def _function(cupy: ModuleType, source: CudaSource, name: str) -> Any:
     return _module(cupy, source).get_function(name)

@@ -24,7 +24,7 @@ _FOLDS = 3
 _TYPICAL = 3.0  # root mean squares; a larger row counts as one of this size, so it cannot dominate
 
 
-class TrainingSet(NamedTuple):
+class LearningRows(NamedTuple):
     """The fitted rows or their masked copies, with the cells that a correction is learned from."""
 
     state: FillState
@@ -39,21 +39,21 @@ class TrainingSet(NamedTuple):
         return self.state.backend.xp.where(self.is_example[rows], residuals, np.nan)
 
 
-def training_sets(training: Training, is_example: Array, seed: int) -> list[TrainingSet]:
+def training_sets(training: Training, is_example: Array, seed: int) -> list[LearningRows]:
     """Return the fitted rows, in which `is_example` marks the examples, and any masked copies."""
     state, to_device = training.state, training.backend.to_device
     most = min(_MOST_ROWS, max(1000, _MOST_CELLS // training.layout.n_columns))
     sample = np.sort(training.some_rows(most, np.random.default_rng(seed)))
     all_rows = training.backend.xp.arange(len(state.values))
-    sets = [TrainingSet(state, all_rows, is_example, to_device(sample))]
+    sets = [LearningRows(state, all_rows, is_example, to_device(sample))]
     if (copies := training.copies) is not None:
         n_rows = len(copies.origins)
         sample = np.sort(np.random.default_rng(seed).choice(n_rows, min(most, n_rows), False))
-        sets.append(TrainingSet(copies.state, copies.origins, copies.hidden, to_device(sample)))
+        sets.append(LearningRows(copies.state, copies.origins, copies.hidden, to_device(sample)))
     return sets
 
 
-class Examples(NamedTuple):
+class WeightExamples(NamedTuple):
     """Rows to learn weights from, on the host."""
 
     residuals: np.ndarray  # (m, p): what the estimate missed; NaN for a cell that is no example
@@ -64,10 +64,12 @@ class Examples(NamedTuple):
 
 def examples(
     backend: Backend, residuals: Array, terms: Iterable[Array], kinds: Array, folds: Array
-) -> Examples:
+) -> WeightExamples:
     """Bring examples from the device to the host."""
     stacked = np.stack([backend.to_host(term).T for term in terms], axis=2)
-    return Examples(backend.to_host(residuals), stacked, *map(backend.to_host, (kinds, folds)))
+    return WeightExamples(
+        backend.to_host(residuals), stacked, *map(backend.to_host, (kinds, folds))
+    )
 
 
 def corrected(
@@ -81,7 +83,7 @@ def corrected(
     return start
 
 
-def fit_weights(parts: list[Examples], n_kinds: int) -> tuple[np.ndarray, np.ndarray]:
+def fit_weights(parts: list[WeightExamples], n_kinds: int) -> tuple[np.ndarray, np.ndarray]:
     """Return (terms, kinds, p) weights, and the (p,) share of the held-out error they remove."""
     residuals = np.concatenate([part.residuals for part in parts]).T
     kinds = np.where(np.isnan(residuals), -1, np.concatenate([part.kinds for part in parts]).T)

@@ -14,7 +14,7 @@ import numpy as np
 from gpuimpute.backend.types import Array
 from gpuimpute.imputation.stages import corrections
 from gpuimpute.imputation.stages.base import Learner, Stage
-from gpuimpute.imputation.stages.corrections import Examples, TrainingSet
+from gpuimpute.imputation.stages.corrections import LearningRows, WeightExamples
 from gpuimpute.imputation.stages.linear import LINEAR
 from gpuimpute.imputation.state import FillState, Layout, Source
 from gpuimpute.imputation.training import Training
@@ -171,7 +171,7 @@ class LevelsLearner(Learner):
 
 
 def _honest_effects(
-    stage: LevelMeans, rows: TrainingSet, held_out: dict[int, Array], places: Array
+    stage: LevelMeans, rows: LearningRows, held_out: dict[int, Array], places: Array
 ) -> Array:
     """Return the (m, 2p) effects of `rows`. Those of an example come from the other folds.
 
@@ -189,7 +189,9 @@ def _honest_effects(
     return effects
 
 
-def _examples(stage: LevelMeans, rows: TrainingSet, effects: Array, numbers: Array) -> Examples:
+def _examples(
+    stage: LevelMeans, rows: LearningRows, effects: Array, numbers: Array
+) -> WeightExamples:
     state, some = rows.state, rows.sample
     terms = stage.terms(state.start[some], effects[some])
     kinds, folds = state.lacks_partner(stage.partners)[some], rows.origins[some]

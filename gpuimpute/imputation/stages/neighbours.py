@@ -294,7 +294,7 @@ class NeighboursLearner(Learner):
         fitted: FillState,
         readings: Readings,
         masks: _Masks,
-        sets: list[corrections.TrainingSet],
+        sets: list[corrections.LearningRows],
     ) -> Neighbours:
         """Return `stage` with the weights of its corrections."""
         backend, parts = fitted.backend, []
