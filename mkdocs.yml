@@ -4,6 +4,7 @@ site_dir: build/site
 strict: true
 use_directory_urls: false # The pages then also open from a folder, though search needs a server.
 hooks: [docs/site.py]
+extra_css: [site.css]
 exclude_docs: |
   site.py
   refresh.py

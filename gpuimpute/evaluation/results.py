@@ -22,24 +22,29 @@ class AccuracyEstimate:
     Attributes
     ----------
     score : float
+        The estimate.
     interval : (float, float)
         The 95% interval. It rests on the rows, so repeating the splits does not shrink it.
     interval_method : str
+        How the interval was made.
     scores : ndarray of shape (n_resamples,)
         The score on each resample's held-out rows; NaN where those rows do not define it.
         For the optimism bootstrap, it is `resubstitution` less that resample's optimism.
     scoring, method : str
         The names of the score and of the resampling method.
     greater_is_better : bool
+        Whether a higher score means a better model.
     plan : str
         The resamples in words, such as "10 x stratified 10-fold cross-validation".
     model : str
+        The model's name.
     predictions : ndarray of shape (n,)
         Each row's out-of-fold prediction: the vote, or the mean, over the resamples that held it
         out. None or NaN for a row that none did.
     probabilities : ndarray of shape (n, n_classes), or None
         Mean out-of-fold probabilities, in the order of `classes`.
     classes : ndarray of shape (n_classes,), or None
+        The sorted class labels. None for a numeric target.
     resubstitution : float or None
         For the bootstrap, the score of the model fitted and scored on all rows.
     optimism : float or None
@@ -47,6 +52,7 @@ class AccuracyEstimate:
     truth : ndarray of shape (n,)
         The labels, as positions in `classes` (-1 for none) or as numbers.
     sample_weight : ndarray of shape (n,), or None
+        The weights of the rows, if any were given.
     n_rows, n_unlabelled : int
         The rows with a label, and those without.
     batched : bool
