@@ -35,7 +35,7 @@ UNPLACED = (
     "Rows that lack their group or time, which is left empty, and were filled from their own cells"
 )
 LONG_GAPS = "Some fills lie in a gap far longer than any on which the error was measured"
-_MOST_NAMED = 8
+_MOST_NAMED = 8  # A message names this many columns, and counts the others.
 _BYTES_A_CELL, _BYTES_A_TREE = 96, 8  # that the stages need for each row of a chunk
 
 
@@ -67,7 +67,7 @@ class Filled:
 
 
 def describe_long_gaps(lengths: Mapping[Any, float], in_seconds: bool) -> str:
-    """The sentences that name the `Filled.long_gaps`."""
+    """Name the `Filled.long_gaps`, longest first, for a warning or for the command's summary."""
     longest_first = sorted(lengths, key=lengths.__getitem__, reverse=True)
     named = [f"{name!r} ({describe_length(lengths[name], in_seconds)})" for name in longest_first]
     more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
@@ -79,39 +79,43 @@ def describe_long_gaps(lengths: Mapping[Any, float], in_seconds: bool) -> str:
 
 def run_stages(
     stages: list[Stage],
-    described: Description,
+    description: Description,
     values: Array,
     order: Order | None,
     backend: Backend,
     censored: CensoredGaps | None = None,
     totals: TimeTotals | None = None,
 ) -> tuple[Array, Array]:
-    """Return (n, p) fills, valid in the gaps, and the cells that got the rough fix.
+    """Run fitted stages. Return (n, p) fills, valid in the gaps, and the cells of the rough fix.
 
-    `values` is overwritten, a chunk at a time. `totals` are those of the whole table, if these rows
-    are some of its groups.
+    The rows that have gaps are filled a chunk at a time, and overwritten in `values`. The stages
+    that take all the rows at once run afterwards. `totals` are those of the whole table, if these
+    rows are some of its groups.
     """
-    xp, last = backend.xp, [stage for stage in stages if stage.takes_all_rows]
-    layout = described.layout
+    xp, layout = backend.xp, description.layout
+    table_stages = [stage for stage in stages if stage.takes_all_rows]
+    chunk_stages = stages[: len(stages) - len(table_stages)]
     if not len(values):
         return values, xp.isnan(values)
     # The rough fix needs no workspace, unless rules have put fills of their own into `values`.
-    if len(stages) == 1 and isinstance(stages[0], RoughFix) and not described.rules:
+    if len(stages) == 1 and isinstance(stages[0], RoughFix) and not description.rules:
         return xp.broadcast_to(stages[0].fills, values.shape), xp.isnan(values)
-    step = _rows_a_chunk(stages, layout, backend)
+    rows_a_chunk = _rows_a_chunk(stages, layout, backend)
     survey = None if order is None else _survey(stages, layout, values, order, censored, totals)
-    whole = FillState(backend, layout, values.copy(), order=order) if last else None
-    fallback, rows = xp.zeros(values.shape, bool), xp.nonzero(xp.isnan(values).any(axis=1))[0]
-    for first in range(0, len(rows), step):
-        chunk = rows[first : first + step]
+    # This state is made now, as it must know the gaps before the chunks overwrite them.
+    whole = FillState(backend, layout, values.copy(), order=order) if table_stages else None
+    fallback = xp.zeros(values.shape, bool)
+    rows_with_gaps = xp.nonzero(xp.isnan(values).any(axis=1))[0]
+    for first in range(0, len(rows_with_gaps), rows_a_chunk):
+        chunk = rows_with_gaps[first : first + rows_a_chunk]
         beyond_limits = censored and censored.take(chunk)
         state = FillState(backend, layout, values[chunk], order, chunk, survey, beyond_limits)
-        for stage in stages[: len(stages) - len(last)]:
+        for stage in chunk_stages:
             stage.run(state)
         values[chunk], fallback[chunk] = state.finish()
     if whole is not None:
         whole.filled = values
-        for stage in last:
+        for stage in table_stages:
             stage.run(whole)
         values[...] = whole.filled
     return values, fallback
@@ -172,6 +176,7 @@ def index_readings(
 
 
 def _rows_a_chunk(stages: list[Stage], layout: Layout, backend: Backend) -> int:
+    """How many rows the stages can fill at once within the backend's memory budget."""
     n_trees = max((stage.n_trees for stage in stages), default=0)
     return max(
         1, backend.budget // (_BYTES_A_CELL * layout.n_columns + _BYTES_A_TREE * n_trees + 1)
@@ -212,7 +217,10 @@ def write_fills(
     order: Order | None,
     indicated: list[int],
 ) -> Filled:
-    """`indicated` holds the positions of the fitted columns whose gaps get a column of flags."""
+    """Write the fills into a copy of the rows' container, and count them.
+
+    `indicated` holds the positions of the fitted columns whose gaps get a column of flags.
+    """
     schema, columns, table = description.schema, list(description.filled_columns), rows.view
     # A group's own value may lie outside the fitted range.
     result = rows.write(filled, widen=order is not None)
@@ -230,6 +238,6 @@ def write_fills(
         pd.Series(np.minimum(n_fallback, n_filled), description.filled_names),
         int(gap_counts.sum() - n_filled.sum()),
         0 if order is None else int((~order.keys.placed).sum()),
-        {schema.modelled[j].name: found for j, found in rows.inapplicable.items() if len(found)},
+        {schema.modelled[j].name: left for j, left in rows.inapplicable.items() if len(left)},
         rows.notes,
     )

@@ -85,6 +85,11 @@ class FillState:
         self._begin(layout, values)
 
     def _begin(self, layout: Layout, values: Array) -> None:
+        """Take `values` as the table that the stages see, with none of its gaps filled yet.
+
+        The fences begin again to turn wild values into gaps, and the censoring to put stand-ins
+        into its gaps. `gap_counts` and `category_gaps` are cached, so neither may be read earlier.
+        """
         xp = self.backend.xp
         self.layout, self.values = layout, values
         self.gaps = xp.isnan(values)
@@ -96,7 +101,7 @@ class FillState:
         self.centres = xp.zeros(values.shape[1])
 
     def set_aside(self, cells: Array, layout: Layout) -> None:
-        """Treat observed `cells` as gaps until `finish`. This must come before any estimate."""
+        """Treat wild `cells` as gaps until `finish` restores them. No estimate may come before."""
         self._begin(layout, self.backend.xp.where(cells, np.nan, self.values))
 
     def replace_columns(self, columns: list[int], values: Array) -> None:
@@ -117,7 +122,7 @@ class FillState:
 
     @property
     def has_gaps(self) -> np.ndarray:
-        """Host (p,) bool."""
+        """Whether each column has a gap, as (p,) bool on the host."""
         return self.gap_counts > 0
 
     @cached_property
@@ -153,12 +158,17 @@ class FillState:
         return self.backend.xp.any(self.gaps[:, partners] & (partners >= 0), axis=2)
 
     def offer_shares(self, source: Source, rows: Array, columns: Array, shares: Array) -> None:
-        """Record (m, levels) probabilities for m of the `category_gaps`."""
+        """Record (m, levels) probabilities for m of the `category_gaps`, for a blend to average.
+
+        `rows` and `columns` say which gaps they are, in any order.
+        """
         xp, (all_rows, all_columns) = self.backend.xp, self.category_gaps
         if source not in self.shares:
             self.shares[source] = xp.full((len(all_rows), FEW_LEVELS), np.nan)
+        # Cells are numbered row after row, so the numbers of the `category_gaps` ascend.
         p = self.layout.n_columns
-        places = xp.searchsorted(all_rows * p + all_columns, rows.astype(np.int64) * p + columns)
+        all_cells, offered_cells = all_rows * p + all_columns, rows.astype(np.int64) * p + columns
+        places = xp.searchsorted(all_cells, offered_cells)
         padded = xp.zeros((len(rows), FEW_LEVELS))
         padded[:, : shares.shape[1]] = shares[:, :FEW_LEVELS]
         self.shares[source][places] = padded

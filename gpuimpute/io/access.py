@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from glob import has_magic
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import fsspec
 from fsspec.compression import compr
@@ -29,8 +29,17 @@ STREAM = "-"
 # What the standard library's decompressors raise on a damaged file.
 READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
-# Inside `appearing_together`: each finished file's system, hidden path and own path.
-_WAITING: ContextVar[list[tuple[Any, str, str]] | None] = ContextVar("waiting", default=None)
+
+class _Renaming(NamedTuple):
+    """A file's change of name within one fsspec file system."""
+
+    system: Any
+    source: str
+    target: str
+
+
+# Inside `appearing_together`, these renamings will give the finished files their names.
+_WAITING: ContextVar[list[_Renaming] | None] = ContextVar("waiting", default=None)
 
 
 def resolve(url: str) -> tuple[Any, str]:
@@ -216,6 +225,7 @@ def atomic_write(url: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _standard_output() -> Iterator[IO[bytes]]:
+    """Standard output as a buffered binary stream, which is flushed at the end and left open."""
     if isinstance(sys.stdout.buffer, io.RawIOBase):
         # Under PYTHONUNBUFFERED, as in most containers, a write may stop short without an error.
         with open(sys.stdout.fileno(), "wb", closefd=False) as stream:
@@ -227,6 +237,7 @@ def _standard_output() -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _replace(system: Any, path: str) -> Iterator[IO[bytes]]:
+    """Write a hidden file, and rename it to `path` or leave that to `appearing_together`."""
     local = isinstance(system, LocalFileSystem)
     if local:
         path = os.path.realpath(path)
@@ -242,7 +253,7 @@ def _replace(system: Any, path: str) -> Iterator[IO[bytes]]:
         if (waiting := _WAITING.get()) is None:
             _rename(system, partial, path)
         else:
-            waiting.append((system, partial, path))
+            waiting.append(_Renaming(system, partial, path))
     except BaseException:
         with suppress(OSError):
             system.rm_file(partial)
@@ -256,18 +267,21 @@ def appearing_together() -> Iterator[None]:
     The files that they replace are all set aside first. So even a process that is killed among the
     renamings leaves no mixture of old and new files, and any other failure restores the old ones.
     """
-    waiting: list[tuple[Any, str, str]] = []
-    renamed: list[tuple[Any, str, str]] = []
+    waiting: list[_Renaming] = []
+    done: list[_Renaming] = []
     token = _WAITING.set(waiting)
     try:
         yield
-        taken = [(system, path) for system, _, path in waiting if system.exists(path)]
-        old = [(system, path, _partial_name(path)) for system, path in taken]
-        for system, source, target in [*old, *waiting]:
-            _rename(system, source, target)
-            renamed.append((system, source, target))
+        hiding_old_files = [
+            _Renaming(system, path, _partial_name(path))
+            for system, _, path in waiting
+            if system.exists(path)
+        ]
+        for renaming in [*hiding_old_files, *waiting]:
+            _rename(*renaming)
+            done.append(renaming)
     except BaseException:
-        for system, source, target in reversed(renamed):
+        for system, source, target in reversed(done):
             _rename(system, target, source)
         for system, partial, _ in waiting:
             with suppress(OSError):
@@ -275,11 +289,12 @@ def appearing_together() -> Iterator[None]:
         raise
     finally:
         _WAITING.reset(token)
-    for system, _, set_aside in old:
-        system.rm_file(set_aside)
+    for system, _, old_file in hiding_old_files:
+        system.rm_file(old_file)
 
 
 def _partial_name(path: str) -> str:
+    """A fresh hidden name in the folder of `path`, which `is_partial` recognises."""
     folder, name = os.path.split(path)
     return f"{folder}/.{name[:60]}.{secrets.token_hex(4)}.partial"
 

@@ -192,6 +192,7 @@ class MultipleEngine(BaseEngine):
         return (rows, training.state.order, tables) if sample is None else None
 
     def _warn_of_unsettled(self) -> None:
+        """Name the columns whose draws have not settled, with the cause where it is known."""
         history, description = self.history_, self.description_
         names = dict(enumerate(repr(column.name) for column in description.schema.modelled))
         waiting = [j for j in history.unsettled() if j in description.filled_columns]
@@ -215,6 +216,7 @@ class MultipleEngine(BaseEngine):
             warn_caller("\n".join(lines))
 
     def _warn_of_few_donors(self) -> None:
+        """Name the drawn columns of which the fitted sample holds too few observed values."""
         history, modelled = self.history_, self.schema_.modelled
         pairs = zip(history.columns, history.n_donors, strict=True)
         if few := [repr(modelled[j].name) for j, n_donors in pairs if n_donors < _FEW_DONORS]:
@@ -253,8 +255,8 @@ class MultipleEngine(BaseEngine):
         for k, seed in enumerate(seeds):
             with backend.stage("restore"):
                 # A group's own value may lie outside the fitted range.
-                own, stream = backend.to_device(tables[:, k]), DrawStream(seed, first_row)
-                draws.append(rows.write(own, stream, widen=order is not None))
+                drawn, stream = backend.to_device(tables[:, k]), DrawStream(seed, first_row)
+                draws.append(rows.write(drawn, stream, widen=order is not None))
             draws.inapplicable.append({modelled[j].name: at for j, at in rows.inapplicable.items()})
             draws.notes += (rows.notes,)
             n_left.append(rows.n_left)

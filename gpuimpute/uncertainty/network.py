@@ -31,30 +31,36 @@ class NetworkModel:
     """The smoothers of some numeric columns."""
 
     columns: tuple[int, ...]  # those whose trends take the term
-    across: Smoother
+    across: Smoother  # It smooths all the groups together.
     weights: Array  # as `Smoother.weights_of_other_groups` gives them
     # A new group has no known peers. Its term is a draw from its own readings instead, or else its
     # draws would be as narrow as if peers had informed them.
     within: Smoother | None
 
     def estimates(self, order: Order, values: Array, seeds: np.ndarray) -> dict[int, Array]:
-        """Return (m, n) float32 estimates of each of `columns`, for m `seeds`. NaN is none."""
+        """Estimate each cell of `columns` from the other groups, once for each of m tables.
+
+        `seeds` has a seed for each table. A column's estimates are (m, n) float32, or NaN for none.
+        """
         backend, xp = order.backend, order.backend.xp
+        # `find` places a group that was not fitted after the last one that was.
         is_new = order.has_keys & (order.find(self.across.scaling.hashes) == self.n_groups)
         within = self.within if self.within is not None and is_new.any() else None
-        found = xp.empty((len(self.across.columns), len(seeds), len(values)), np.float32)
+        by_column = xp.empty((len(self.across.columns), len(seeds), len(values)), np.float32)
         with backend.stage("smoother"):
             for table, seed in enumerate(seeds.tolist()):
                 drawn = self.across.draw(order, values, seed, self.weights)
                 if within is not None:
-                    own = within.draw(order, values, seed)
-                    drawn = xp.where(is_new[order.group_of_row][:, None], own, drawn)
-                found[:, table] = drawn.T
+                    from_own_readings = within.draw(order, values, seed)
+                    in_new_group = is_new[order.group_of_row][:, None]
+                    drawn = xp.where(in_new_group, from_own_readings, drawn)
+                by_column[:, table] = drawn.T
         smoothed = backend.to_host(self.across.columns).tolist()
-        return {column: found[smoothed.index(column)] for column in self.columns}
+        return {column: by_column[smoothed.index(column)] for column in self.columns}
 
     @property
     def n_groups(self) -> int:
+        """The number of groups that were fitted."""
         return len(self.across.scaling.hashes)
 
     def check(self, layout: Layout) -> None:
@@ -72,7 +78,7 @@ class NetworkModel:
 
 
 def fit_network(training: Training, row_columns: tuple[int, ...]) -> NetworkModel | None:
-    """Return None unless the groups are even series that rise and fall together."""
+    """Fit the smoothers, if the groups are even series that rise and fall together."""
     state, backend = training.state, training.backend
     if state.order is None or not state.order.timed:
         return None
@@ -81,12 +87,14 @@ def fit_network(training: Training, row_columns: tuple[int, ...]) -> NetworkMode
     chosen = np.isin(np.arange(training.layout.n_columns), row_columns)
     chosen[list(training.key_columns)] = False
     rng = training.random(SMOOTHING)
-    if not (found := smoothers_of(training, chosen, True, rng)):
+    if not (smoothers := smoothers_of(training, chosen, across_groups=True, rng=rng)):
         return None
-    across = found[0]
+    across = smoothers[0]
     # A station that never shows a column would have no estimate there, and too narrow draws.
     is_known = ~np.isnan(backend.to_host(across.scaling.centres)).any(axis=0)
     columns = tuple(backend.to_host(across.columns)[is_known].tolist())
-    within = smoothers_of(training, chosen, False, rng) if training.for_new_rows else ()
+    within: tuple[Smoother, ...] = ()
+    if training.for_new_rows:
+        within = smoothers_of(training, chosen, across_groups=False, rng=rng)
     weights = across.weights_of_other_groups(backend)
     return NetworkModel(columns, across, weights, within[0] if within else None)

@@ -81,37 +81,42 @@ def add_absent_rows(
         raise InputError(f"adding rows needs {mention('time')}, to say which are absent")
     levels = [name for name in index_levels(table) if name not in (table.names or ())]
     if levels and isinstance(X, pd.DataFrame):
+        # The index may hold the time or the group, so its levels become columns meanwhile.
         flat = X.reset_index(levels)
-        return add_absent_rows(flat, time=time, group=group, step=step, rules=rules).set_index(
-            levels
-        )
+        completed = add_absent_rows(flat, time=time, group=group, step=step, rules=rules)
+        return completed.set_index(levels)
 
     binding = Binding(rules, table)
-    groups, times = locate_keys(table, group, "group"), locate_keys(table, time, "time")
-    keys = KeyColumns.of(binding.view, groups, times, look_ahead=True)
+    group_columns = locate_keys(table, group, "group")
+    time_columns = locate_keys(table, time, "time")
+    keys = KeyColumns.of(binding.view, group_columns, time_columns, look_ahead=True)
     cells = keys.time_cells(binding.view)
-    pauses = _checked(find_pauses(keys.group_hashes(binding.view), cells, step), table.n_rows)
+    group_hashes = keys.group_hashes(binding.view)
+    pauses = _require_usable(find_pauses(group_hashes, cells, step), table.n_rows)
     previous_rows, new_times = pauses.absent_moments()
 
     # An added row starts as a copy of the row before it, and keeps that row's group.
     old_times = in_microseconds(cells) if cells.kind in TIMES else cells.values
     all_times = np.concatenate([old_times, new_times])
-    copied = np.concatenate([np.arange(table.n_rows), previous_rows])
+    source_rows = np.concatenate([np.arange(table.n_rows), previous_rows])
     is_by_time = not cells.missing.any() and (old_times[1:] >= old_times[:-1]).all()
-    order = np.argsort(all_times if is_by_time else copied, kind="stable")
+    order = np.argsort(all_times if is_by_time else source_rows, kind="stable")
     is_new = order >= table.n_rows
-    others = sorted(set(range(table.n_columns)) - set(keys.positions))
-    longer = as_table(_with_gaps(table.take(copied[order]).native, is_new, others))
+    other_columns = sorted(set(range(table.n_columns)) - set(keys.positions))
+    longer = as_table(_with_gaps(table.take(source_rows[order]).native, is_new, other_columns))
 
-    changes = {}
-    parts = _parts(all_times[order], keys.units, cells)
-    for position, (unit, values) in zip(keys.positions[len(groups) :], parts.items(), strict=True):
+    # The added rows then get their own times, which may be split over several columns.
+    changes, time_positions = {}, keys.positions[len(group_columns) :]
+    parts = _time_parts(all_times[order], keys.units, cells)
+    for position, (unit, values) in zip(time_positions, parts.items(), strict=True):
         pattern = getattr(binding.rules.get(position), "format", None)
-        changes[position] = _change(longer.select([position]), values, is_new, unit, pattern)
+        column = longer.select([position])
+        changes[position] = _change_of_times(column, values, is_new, unit, pattern)
     return longer.write(changes if is_new.any() else {})
 
 
-def _checked(pauses: Pauses | None, n_rows: int) -> Pauses:
+def _require_usable(pauses: Pauses | None, n_rows: int) -> Pauses:
+    """Return the pauses, unless the times have no usual step or too many rows would be added."""
     if pauses is None:
         raise InputError(
             f"the times have no usual step, so no row counts as absent; give {mention('step')}, "
@@ -154,7 +159,7 @@ def _with_gaps(frame: Any, is_new: np.ndarray, positions: list[int]) -> Any:
     )
 
 
-def _parts(times: np.ndarray, units: tuple[str, ...], cells: Cells) -> dict[str, np.ndarray]:
+def _time_parts(times: np.ndarray, units: tuple[str, ...], cells: Cells) -> dict[str, np.ndarray]:
     """What each column of the time is to hold, by its unit."""
     if not units:
         return {"date" if cells.kind in TIMES else "number": times}
@@ -164,7 +169,7 @@ def _parts(times: np.ndarray, units: tuple[str, ...], cells: Cells) -> dict[str,
     return parts
 
 
-def _change(
+def _change_of_times(
     column: Table, values: np.ndarray, is_new: np.ndarray, unit: str, pattern: str | None
 ) -> Change:
     """Spell the new rows' `values` as the column does. Dates and clock times are microseconds."""
@@ -215,4 +220,5 @@ def _spell(
 
 
 def _pattern_of(texts: list[str]) -> str | None:
+    """The first ISO format that reads all the `texts`, if there is one."""
     return next((one for one in _ISO_PATTERNS if parse_times(texts, one).notna().all()), None)

@@ -41,26 +41,27 @@ class ColumnForests(Stage):
     unfilled: tuple[int, ...]  # the columns whose gaps the trees see as gaps
 
     def run(self, state: FillState, bins: Array | None = None) -> None:
+        """Predict the gaps of `columns`. A caller that has binned the features passes `bins`."""
         backend, xp = state.backend, state.backend.xp
         if bins is None:
             bins = bin_features(state, self.binning, self.unfilled)
         with backend.stage("predict"):
             columns = backend.to_device(np.array(self.columns))
             fills = xp.full(state.values.shape, np.nan)
-            width = max(1, self.priors.shape[1])
-            row_bytes = 32 * width * len(columns)  # An answer and three arrays made from it.
-            step = max(1, min(backend.budget, _ANSWER_BYTES[backend.name]) // row_bytes)
-            for first in range(0, len(fills), step):
-                wanted = state.gaps[first : first + step][:, columns].T
+            answer_width = max(1, self.priors.shape[1])
+            row_bytes = 32 * answer_width * len(columns)  # An answer and three arrays made from it.
+            rows_a_chunk = max(1, min(backend.budget, _ANSWER_BYTES[backend.name]) // row_bytes)
+            for first in range(0, len(fills), rows_a_chunk):
+                wanted = state.gaps[first : first + rows_a_chunk][:, columns].T
                 rows, offsets = queries(backend, wanted)
                 rows, forests = rows + np.int32(first), xp.nonzero(wanted)[0]
-                answers = backend.predict(self.forest, bins, rows, offsets, width)
-                if self.priors.shape[1]:
-                    found = self._choose_levels(state, answers, forests, rows, columns[forests])
+                answers = backend.predict(self.forest, bins, rows, offsets, answer_width)
+                if self.priors.shape[1]:  # The columns are categories.
+                    predicted = self._choose_levels(state, answers, forests, rows, columns[forests])
                 else:
-                    found = self.scales[forests] * answers[:, 0]
-                    found += self.slopes[forests] * state.start[rows, columns[forests]]
-                fills[rows, columns[forests]] = found
+                    predicted = self.scales[forests] * answers[:, 0]
+                    predicted += self.slopes[forests] * state.start[rows, columns[forests]]
+                fills[rows, columns[forests]] = predicted
             state.offer(COLUMNWISE, fills)
 
     def _choose_levels(
@@ -89,6 +90,7 @@ class ColumnForests(Stage):
 
     @staticmethod
     def upgrade(version: int, fields: Fields) -> Fields:
+        """Add the fields that version 1 lacked, with the values that give its old fills."""
         return fields | {"scales": np.full(len(fields["columns"]), 2.0), "unfilled": ()}
 
     def __setstate__(self, fields: Fields) -> None:  # only pickles of release 0.1.0 have a state

@@ -48,9 +48,11 @@ class _OutOfBag(NamedTuple):
     n_forests: int
 
     def sums(self, terms: np.ndarray) -> np.ndarray:
+        """Add up the cells' (m,) `terms` for each forest, leaving out NaN."""
         return np.bincount(self.forests, np.nan_to_num(terms), self.n_forests)
 
     def means(self, terms: np.ndarray) -> np.ndarray:
+        """Average the cells' (m,) `terms` for each forest, over the cells that it answered."""
         n_answered = self.sums(~np.isnan(self.answers[:, 0]))
         return np.asarray(self.sums(terms) / np.maximum(n_answered, 1))
 
@@ -83,7 +85,7 @@ class ColumnGrower:
         self.predictors = -np.sort(-self.inputs.with_hints(predictors, with_linear), axis=1)
 
     def grow_pass(
-        self, wanted: np.ndarray, n_trees: int, number: int
+        self, wanted: np.ndarray, n_trees: int, pass_index: int
     ) -> tuple[list[Stage], np.ndarray]:
         """Refill the columns in (p,) bool `wanted`. Return the stages and their out-of-bag losses.
 
@@ -98,13 +100,13 @@ class ColumnGrower:
             if len(columns):
                 grow = self._grow_numbers if kind is is_number else self._grow_categories
                 bins = self.inputs.bins()
-                stage, losses[columns] = grow(columns, bins, n_trees, number)
+                stage, losses[columns] = grow(columns, bins, n_trees, pass_index)
                 stage.run(self.state, bins)
                 stages.append(stage)
         return stages, losses[wanted]
 
     def _grow_numbers(
-        self, columns: np.ndarray, bins: Array, n_trees: int, number: int
+        self, columns: np.ndarray, bins: Array, n_trees: int, pass_index: int
     ) -> tuple[ColumnForests, np.ndarray]:
         backend, layout, explained = self.state.backend, self.state.layout, self.explained[columns]
         # The trees learn what the start misses, over a power of two that keeps it in [-1, 1].
@@ -124,7 +126,7 @@ class ColumnGrower:
             max_features = np.ceil(_TRIED_FOR_NUMBERS * n_predictors)
             for_noise = (_SPLIT_ROWS_OF_NOISE - _SPLIT_ROWS_WITHOUT_NOISE) * (1 - explained) ** 2
             min_split = (_SPLIT_ROWS_WITHOUT_NOISE + for_noise).astype(int)
-        batch = self._batch(columns, targets, n_trees, number, max_features, min_split)
+        batch = self._batch(columns, targets, n_trees, pass_index, max_features, min_split)
         forest, scored = self._grow(batch, bins, columns)
 
         cells = backend.to_device(scored.forests), backend.to_device(scored.rows)
@@ -133,7 +135,7 @@ class ColumnGrower:
         return stage, scored.means(misses**2)
 
     def _grow_categories(
-        self, columns: np.ndarray, bins: Array, n_trees: int, number: int
+        self, columns: np.ndarray, bins: Array, n_trees: int, pass_index: int
     ) -> tuple[ColumnForests, np.ndarray]:
         backend = self.state.backend
         targets = class_codes(backend, self.inputs.truth[:, backend.to_device(columns)].T)
@@ -143,7 +145,7 @@ class ColumnGrower:
         else:
             max_features = np.ceil(_TRIED_FOR_CATEGORIES * n_predictors)
             min_split = _SPLIT_ROWS_OF_A_CATEGORY
-        batch = self._batch(columns, targets, n_trees, number, max_features, min_split)
+        batch = self._batch(columns, targets, n_trees, pass_index, max_features, min_split)
         forest, scored = self._grow(batch, bins, columns)
 
         true_levels = np.arange(len(scored.forests)), scored.truth.astype(np.int64)
@@ -168,7 +170,7 @@ class ColumnGrower:
         columns: np.ndarray,
         targets: Array,
         n_trees: int,
-        number: int,
+        pass_index: int,
         max_features: np.ndarray,
         min_split: int | np.ndarray,
     ) -> Batch:
@@ -181,7 +183,7 @@ class ColumnGrower:
             weights=inputs.examples[:, backend.to_device(columns)].T,
             n_classes=self.n_levels[columns],
             columns=self.predictors[columns],
-            seeds=spawn_seeds(self.seed, p, COLUMN_FORESTS, number)[columns],
+            seeds=spawn_seeds(self.seed, p, COLUMN_FORESTS, pass_index)[columns],
             n_trees=n_trees,
             max_features=max_features,
             bag=np.minimum(_BAG, most_rows / np.maximum(inputs.n_examples[columns], 1)),
@@ -249,6 +251,10 @@ class ColumnForestLearner(Learner):
     only_many_levels: bool = False  # Grow forests only for the categories that cannot be boosted.
 
     def tune(self, trial: Trial) -> ForestChoices:
+        """Fill the trial's sample with half the trees, and count the passes that are worth making.
+
+        The first pass that gains too little ends the search, and is not counted.
+        """
         state, training, findings = trial.state, trial.training, trial.findings
         wanted = training.to_model
         if self.only_many_levels:
@@ -256,41 +262,42 @@ class ColumnForestLearner(Learner):
         trial.candidates[COLUMNWISE] = wanted
         if not wanted.any():
             return ForestChoices(wanted, 0)
-        grower, n_trees = (
-            ColumnGrower(training, training.related_columns),
-            max(self.n_trees // 2, 1),
-        )
+        grower = ColumnGrower(training, training.related_columns)
+        n_trees = max(self.n_trees // 2, 1)
 
-        with_gaps, before = wanted & ~training.complete, None
-        for number in range(self.max_iter if with_gaps.any() else 0):
-            _, after = grower.grow_pass(with_gaps, n_trees, number)
+        with_gaps, last_losses = wanted & ~training.complete, None
+        for pass_index in range(self.max_iter if with_gaps.any() else 0):
+            _, losses = grower.grow_pass(with_gaps, n_trees, pass_index)
             findings.by_pass.append(trial.at_hidden(state.filled))
-            if before is not None:
-                falls = 2 * (before - after) / np.maximum(before + after, 1e-300)
-                if falls.mean() < _LEAST_GAIN:
+            if last_losses is not None:
+                gains = 2 * (last_losses - losses) / np.maximum(last_losses + losses, 1e-300)
+                if gains.mean() < _LEAST_GAIN:
                     break
-            findings.n_iter, before = number + 1, after
+            findings.n_iter, last_losses = pass_index + 1, losses
 
         # Complete columns are modelled only sometimes, so later stages must not see their fills.
+        # Their pass leaves only its estimates, for the trial to score.
         filled = state.filled
-        grower.grow_pass(wanted & training.complete, n_trees, 0)
+        grower.grow_pass(wanted & training.complete, n_trees, pass_index=0)
         state.filled = filled
         return ForestChoices(wanted, findings.n_iter)
 
     def fit(self, training: Training, choices: ForestChoices) -> list[Stage]:
+        """Make the chosen passes. The earlier ones only prepare the last, and have few trees."""
         # Later stages build on a category's fill, which would otherwise stay at the mode.
         is_needed = training.columns_for(COLUMNWISE) | (training.layout.n_levels > 0)
         wanted, n_passes = choices.tried & is_needed, choices.n_passes
         if not wanted.any():
             return []
         grower, stages = ColumnGrower(training, training.related_columns), []
-        for number in range(n_passes):
-            which = f": pass {number + 1} of {n_passes}" if n_passes > 1 else ""
+        for pass_index in range(n_passes):
+            which = f": pass {pass_index + 1} of {n_passes}" if n_passes > 1 else ""
             logger.info("Column forests%s", which)
-            if number < n_passes - 1:
-                stages += grower.grow_pass(~training.complete, few_trees(self.n_trees), number)[0]
+            if pass_index < n_passes - 1:
+                columns, n_trees = ~training.complete, few_trees(self.n_trees)
             else:
-                stages += grower.grow_pass(wanted, self.n_trees, number)[0]
+                columns, n_trees = wanted, self.n_trees
+            stages += grower.grow_pass(columns, n_trees, pass_index)[0]
         return stages
 
 
@@ -320,5 +327,7 @@ class CategoryStartLearner(Learner):
         if not wanted.any():
             return []
         grower = ColumnGrower(training, training.rank_columns(layout.predictors & ~layout.is_label))
-        passes = (grower.grow_pass(wanted, n_trees, number) for number in range(CATEGORY_PASSES))
+        passes = (
+            grower.grow_pass(wanted, n_trees, pass_index) for pass_index in range(CATEGORY_PASSES)
+        )
         return [stage for stages, _ in passes for stage in stages]

@@ -44,10 +44,10 @@ class ConditionalMedian(Stage):
     medians: Array  # (columns, knots) float64
 
     def run(self, state: FillState) -> None:
-        xp, found = state.backend.xp, state.filled.copy()
+        xp, moved = state.backend.xp, state.filled.copy()
         for place, j in enumerate(self.columns):
-            found[:, j] = _follow_curve(found[:, j], self.means[place], self.medians[place], xp)
-        state.filled = xp.where(state.gaps, state.clip(found), state.filled)
+            moved[:, j] = _follow_curve(moved[:, j], self.means[place], self.medians[place], xp)
+        state.filled = xp.where(state.gaps, state.clip(moved), state.filled)
 
     def check(self, layout: Layout, sources: set[Source]) -> None:
         checks.check_positions(self.columns, layout.n_columns, "columns of medians")
@@ -94,6 +94,8 @@ def _shrunken_median(residuals: np.ndarray) -> float:
 
 @dataclass
 class MedianLearner(Learner):
+    """Fits a `ConditionalMedian` on the trial's hidden cells."""
+
     names: dict[int, Any]  # of the columns whose fill is to be the median
 
     def tune(self, trial: Trial) -> ConditionalMedian | None:
@@ -115,8 +117,8 @@ class MedianLearner(Learner):
                     others = is_example & (trial.folds != fold)
                     others = others if others.any() else is_example
                     curve = _fit_curve(means[others], trial.truth[others])
-                    own = (trial.columns == j) & (trial.folds == fold)
-                    fills[own] = _follow_curve(means[own], *curve, NUMPY)
+                    in_fold = (trial.columns == j) & (trial.folds == fold)
+                    fills[in_fold] = _follow_curve(means[in_fold], *curve, NUMPY)
         if not curves:
             return None
         layout = trial.state.layout
@@ -125,7 +127,7 @@ class MedianLearner(Learner):
         return ConditionalMedian(tuple(curves), knots[:, 0].copy(), knots[:, 1].copy())
 
     def _estimated_columns(self, trial: Trial) -> list[int]:
-        """A column that has one value for each group takes that value, and needs no estimate."""
+        """The columns that need a curve. One that has a single value for each group needs none."""
         assert trial.training.whole is not None
         whole = trial.training.whole.state
         if whole.order is None:
@@ -143,22 +145,30 @@ class MedianLearner(Learner):
 
 @dataclass
 class KindsLearner(Learner):
-    """It makes no stage, since the rules are applied to the real fills when they are written."""
+    """Makes the trial score the fills that the rules would write.
+
+    It makes no stage, since the rules are applied to the real fills when they are written.
+    """
 
     rules: Rules
     schema: Schema
 
     def tune(self, trial: Trial) -> None:
-        state, names = trial.state, trial.method_names()
-        state.overrides.append(self.as_written(state, state.finish()[0]))
+        """Apply the kinds to the trial's fills, and score no cell that `max_gap` leaves empty."""
+        state, method_names = trial.state, trial.method_names()
+        filled, _ = state.finish()
+        state.overrides.append(self.as_written(state, filled))
+        # Models never see an angle or a member of a one-of set, which is decoded from the columns
+        # that are derived from it.
+        derived_columns = self.rules.modelled_as(self.schema)
         # The rough fix and the baseline, too, are what they would write under these rules.
         rough = trial.at_hidden(self.as_written(state, state.estimates[ROUGH]))
-        is_decoded = np.isin(trial.columns, list(self.rules.modelled_as(self.schema)))
+        is_decoded = np.isin(trial.columns, list(derived_columns))
         trial.rough_fills = np.where(is_decoded, rough, trial.rough_fills)
         baseline = trial.at_hidden(self.as_written(state, state.estimates[trial.baseline]))
         trial.baseline_fills = np.where(is_decoded, baseline, trial.baseline_fills)
-        for j, derived in self.rules.modelled_as(self.schema).items():
-            trial.findings.methods[j] = names[derived]
+        for j, derived in derived_columns.items():
+            trial.findings.methods[j] = method_names[derived]
         if state.order is not None:
             for j in self.rules.having("max_gap"):
                 trial.weights[self._in_long_runs(trial, j)] = 0.0
@@ -169,30 +179,30 @@ class KindsLearner(Learner):
         Where gaps come at a fixed period, every hidden run may touch a real gap and be too long
         together with it. The hidden runs are then measured alone, which errs on the high side.
         """
-        state, is_own = trial.state, trial.columns == j
+        state, in_column = trial.state, trial.columns == j
         assert state.order is not None
         for gaps in (state.gaps, trial.hidden):
             runs = Runs(state.order, state.backend.xp.where(gaps[:, j], np.nan, 0.0))
             too_long = runs.rows[runs.longer_than(self.rules.by_column[j].longest_gap)]
-            is_left = is_own & np.isin(trial.rows, state.backend.to_host(too_long))
-            if np.count_nonzero(is_own & ~is_left) >= min(_FEWEST_CELLS, is_own.sum() / 4):
+            is_left = in_column & np.isin(trial.rows, state.backend.to_host(too_long))
+            if np.count_nonzero(in_column & ~is_left) >= min(_FEWEST_CELLS, in_column.sum() / 4):
                 break
         return is_left
 
     def as_written(self, state: FillState, filled: Array) -> Array:
         """Return the fills that the kinds change, and NaN elsewhere."""
-        xp, found = state.backend.xp, state.backend.xp.full(filled.shape, np.nan)
+        xp, written = state.backend.xp, state.backend.xp.full(filled.shape, np.nan)
         for circle in self.rules.circles(self.schema):
-            found[:, circle.j] = circle.decode(filled, xp)
-        for one in self.rules.one_of_sets(self.schema):
-            is_open = state.gaps[:, one.members]
-            found[:, one.members] = one.decode(filled, state.values, is_open, None, xp)
+            written[:, circle.j] = circle.decode(filled, xp)
+        for one_of in self.rules.one_of_sets(self.schema):
+            is_open = state.gaps[:, one_of.members]
+            written[:, one_of.members] = one_of.decode(filled, state.values, is_open, None, xp)
         if state.order is not None:
             for j in self.rules.having("monotone"):
                 sign = self.rules.by_column[j].direction
                 runs = Runs(state.order, sign * state.values[:, j])
-                found[:, j][runs.rows] = sign * runs.make_rising(sign * filled[:, j][runs.rows])
-        return found
+                written[:, j][runs.rows] = sign * runs.make_rising(sign * filled[:, j][runs.rows])
+        return written
 
     def fit(self, training: Training, choices: None) -> list[Stage]:
         return []

@@ -168,12 +168,12 @@ class CsvFile:
             self.sep, self.n_title_lines = dialect.sep, dialect.n_above
             title, head = head[: dialect.n_above], head[dialect.n_above :] or [""]
             n_above = len(above) + len(title)
-            top, heights = self._first_records(chain(head, file), n_above + 1)
+            top, n_top_lines = self._first_records(chain(head, file), n_above + 1)
         cells = next(csv.reader(top[:1], delimiter=self.sep))
         check_limit(len(cells), MAX_COLUMNS, "the table has {} columns", "pass fewer at a time")
         self.preamble, self._bom = "".join([*above, bom, *title]), "" if title else bom
         self.header = top if options.header else []
-        self._lines_above = n_above + (heights if options.header else 0)
+        self._lines_above = n_above + (n_top_lines if options.header else 0)
         if options.header:
             self.names = unique_names([""] * dialect.n_before + cells + [""] * dialect.n_after)
             self.header_tail = self.sep * dialect.n_after
@@ -208,7 +208,10 @@ class CsvFile:
         return above, line
 
     def _first_records(self, lines: Iterator[str], first_line: int) -> tuple[list[str], int]:
-        """As many records as the header has rows, and the number of lines that they take."""
+        """Read as many records as the header has rows, and count the lines that they take.
+
+        A quoted cell may span lines. `first_line` is the number of the next line, for messages.
+        """
         records, n_lines = list[str](), 0
         for line in islice(lines, self.options.header_rows):
             (record,), heights = self._join_quoted([line], lines, first_line + n_lines)

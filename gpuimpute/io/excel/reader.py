@@ -33,6 +33,7 @@ class WorkbookReader(TextReader):
         return np.asarray(self.table.rows.searchsorted(chunk.block.lines - 1))
 
     def chunks(self, n_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]:
+        """Yield the rows with their formulas and merged cells locked, so no fill replaces them."""
         for chunk in super().chunks(n_bytes):
             rows = self.rows_of(chunk)
             is_formula = self.table.is_formula[rows]
@@ -45,6 +46,7 @@ class WorkbookReader(TextReader):
             yield chunk
 
     def _warn_once(self, position: int, has_formulas: bool) -> None:
+        """Say why locked gaps stay empty, for the first column that has any."""
         if self._has_warned:
             return
         self._has_warned, name = True, self.table.names[position]

@@ -149,7 +149,10 @@ def _fit_alone(sample: CensoredSample) -> Censoring:
 
 
 def _fit_normals(sample: CensoredSample, logs: np.ndarray) -> tuple[Censoring, np.ndarray]:
-    """Fit a censored normal to each column, or its logarithm. Return the log-likelihoods too."""
+    """Fit a censored normal to each column, or to its logarithm where (q,) `logs` is 1.
+
+    Each column's log-likelihood is returned too, by which `_fit_alone` chooses its scale.
+    """
     from scipy.special import log_ndtr  # Only a job with a censored column pays for the import.
 
     values, limits, signs = sample.values, sample.limits, sample.signs
@@ -186,7 +189,7 @@ def _fit_normals(sample: CensoredSample, logs: np.ndarray) -> tuple[Censoring, n
 
 def _choose_features(sample: CensoredSample, scores: np.ndarray) -> np.ndarray:
     """Return the numbers and the common levels that are most correlated with the `scores`."""
-    found = []
+    varying = []
     for j in np.flatnonzero(sample.allowed.any(axis=0)):
         observed = sample.matrix[~np.isnan(sample.matrix[:, j]), j]
         # The commonest level, whose code is 0, is the reference for the others.
@@ -194,8 +197,8 @@ def _choose_features(sample: CensoredSample, scores: np.ndarray) -> np.ndarray:
         for level in levels:
             numbers = observed if level < 0 else observed == level
             if len(observed) and numbers.std() > 1e-12:
-                found.append((j, level, numbers.mean(), numbers.std()))
-    features = np.array(found, np.float64).reshape(-1, 4)
+                varying.append((j, level, numbers.mean(), numbers.std()))
+    features = np.array(varying, np.float64).reshape(-1, 4)
     candidates = design_matrix(features, sample.matrix, np)[:, 1:]
     strengths = (correlation_strengths(scores, candidates) ** 2).sum(axis=0)
     most = min(_MOST_FEATURES, len(scores) // _ROWS_A_TERM)
