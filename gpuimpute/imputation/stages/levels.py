@@ -31,6 +31,8 @@ _MOST_CATEGORIES = 4  # Each costs a sort of all the rows, and a table in the mo
 # that knows the level work the value out.
 _FOLDS = 8
 _N_TERMS = 3
+# A category that alone explains this share of a column's variance needs no help from coarser ones.
+_DETERMINED = 0.8
 _OFTEN_MISSING = 0.02  # A category with a larger share of gaps is fitted after the others.
 
 
@@ -95,13 +97,42 @@ class LevelMeans(Stage):
         state.hints += [state.start, terms[0].copy()]  # a view would keep all of `effects`
 
 
+def _columns_to_explain(state: FillState, categories: list[int], sample: Array) -> np.ndarray:
+    """(categories, p) bool: the columns on which each category is to have effects.
+
+    A category may all but determine a column, as an aircraft's type does its weight. The categories
+    before it then get no effects on that column, because those would only add noise.
+    """
+    to_host = state.backend.to_host
+    numbers = to_host(state.numbers[sample])
+    explains = np.array([state.layout.informed_by(column) for column in categories])
+    for place, column in enumerate(categories[1:], 1):
+        codes = to_host(level_codes(state, column)[sample])
+        determines = explains[place] & (_share_explained(codes, numbers) > _DETERMINED)
+        explains[:place, determines] = False
+    return explains
+
+
+def _share_explained(codes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """(p,): the R² of predicting each of the (m, p) host `numbers` by its level's other rows."""
+    n_columns, is_known = numbers.shape[1], ~np.isnan(numbers)
+    means = np.nansum(numbers, axis=0) / np.maximum(is_known.sum(axis=0), 1)
+    deviations = np.where(is_known, numbers - means, 0.0)
+    keys = (codes[:, None] + 1) * n_columns + np.arange(n_columns)
+    other_sums = np.bincount(keys.ravel(), deviations.ravel())[keys] - deviations
+    other_counts = np.bincount(keys.ravel(), is_known.ravel())[keys] - is_known
+    predicted = other_sums / np.maximum(other_counts, 1) * (is_known & (codes >= 0)[:, None])
+    misses, spread = ((deviations - predicted) ** 2).sum(axis=0), (deviations**2).sum(axis=0)
+    return np.asarray(1 - misses / np.maximum(spread, 1e-300))
+
+
 def _fit_category(
-    state: FillState, column: int, targets: Array, of_columns: np.ndarray, checked: Array
+    state: FillState, column: int, targets: Array, wanted: np.ndarray, checked: Array
 ) -> tuple[Array, Array]:
     """Return a category's table of effects on the `targets`, and each row's without its fold.
 
-    `of_columns` says which column each target belongs to. An effect is a level's shrunken mean,
-    with the shrinkage that suits the `checked` rows.
+    An effect is a level's shrunken mean, with the shrinkage that suits the `checked` rows. It is
+    zero for a target that is not `wanted`.
     """
     backend, xp, n_levels = state.backend, state.backend.xp, int(state.layout.n_levels[column])
     codes = level_codes(state, column)
@@ -109,8 +140,7 @@ def _fit_category(
     by_level, keys = xp.argsort(codes, kind="stable"), xp.empty(len(codes), np.int64)
     keys[by_level] = codes[by_level] * _FOLDS + xp.arange(len(codes)) % _FOLDS
     by_key = xp.argsort(keys, kind="stable")
-    is_informed = backend.to_device(state.layout.informed_by(column)[of_columns])
-    targets = xp.where(is_informed & (codes >= 0)[:, None], targets, np.nan)
+    targets = xp.where(backend.to_device(wanted) & (codes >= 0)[:, None], targets, np.nan)
     totals, ordered = Totals(backend, targets[by_key]), keys[by_key]
 
     # Totals are taken once for each key, and rows then look theirs up. A gap has the level -1.
@@ -151,9 +181,10 @@ class LevelsLearner(Learner):
 
             # Each category explains what the earlier ones have left.
             tables, held_out = [], {}
-            for column in categories:
+            explains = _columns_to_explain(state, categories, sets[0].sample)[:, needed % p]
+            for column, wanted in zip(categories, explains, strict=True):
                 table, held_out[column] = _fit_category(
-                    state, column, targets, needed % p, sets[0].sample
+                    state, column, targets, wanted, sets[0].sample
                 )
                 tables.append(xp.zeros((len(table), 2 * p), np.float32))
                 tables[-1][:, places] = table

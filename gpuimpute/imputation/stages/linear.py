@@ -196,14 +196,14 @@ class LinearLearner(Learner):
         stage = move(replace(choices, groups=groups), training.backend.to_device)
         return run_with_copies(stage, training)
 
-    def _sample(self, training: Training, rng: np.random.Generator) -> np.ndarray:
+    def _sample(self, training: Training, n_rows: int, rng: np.random.Generator) -> np.ndarray:
         rows_that_fit = max(1000, _SAMPLE_CELLS // training.layout.n_columns)
-        return training.sample(min(self.effort.mixture_rows, rows_that_fit), rng)
+        return training.sample(min(n_rows, rows_that_fit), rng)
 
     def _fit_first(self, training: Training) -> LinearMixture:
         n_levels, host = training.layout.n_levels, CpuBackend(training.backend.n_jobs)
         rng, is_category = training.random(LINEAR_STREAM), n_levels > 0
-        sample = self._sample(training, rng)
+        sample = self._sample(training, self.effort.mixture_rows, rng)
         # Until it has scores, a category counts as its mode against the rest.
         scores, centres, scales = _standardised(
             np.where(is_category, np.minimum(sample, 1), sample)
@@ -228,7 +228,10 @@ class LinearLearner(Learner):
         """Fit the first mixture's groups again, with twice the components where it has several."""
         n_levels, host = training.layout.n_levels, CpuBackend(training.backend.n_jobs)
         rng = training.random(LINEAR_STREAM, number)
-        scores = first.standardise(host, n_levels, self._sample(training, rng))
+        # Twice the components need twice the rows.
+        is_refined = any(group.mixture.n_components > 1 for group in first.groups)
+        sample = self._sample(training, self.effort.mixture_rows * (1 + is_refined), rng)
+        scores = first.standardise(host, n_levels, sample)
         groups = []
         for group in first.groups:
             own = np.ascontiguousarray(scores[:, group.columns])
