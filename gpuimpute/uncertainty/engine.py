@@ -208,7 +208,7 @@ class MultipleEngine(BaseEngine):
                 )
         if others := [names[j] for j in waiting]:
             lines.append(
-                f"The draws of {', '.join(others[:_MOST_NAMED])} have not settled after "
+                f"The draws of {_first_few(others)} have not settled after "
                 f"{self.n_iter_} passes, so pooled results may be biased. Look at their traces, "
                 "and leave out columns that nearly repeat them"
             )
@@ -222,7 +222,7 @@ class MultipleEngine(BaseEngine):
         if few := [repr(modelled[j].name) for j, n_donors in pairs if n_donors < _FEW_DONORS]:
             warn_caller(
                 f"The sample that was fitted holds fewer than {_FEW_DONORS} values of "
-                f"{', '.join(few[:_MOST_NAMED])}, so pooled intervals for the whole table may not "
+                f"{_first_few(few)}, so pooled intervals for the whole table may not "
                 f"be valid. Raise {mention('max_fit_rows')}"
             )
 
@@ -282,3 +282,8 @@ def warn_of_draws(draws: Draws) -> None:
     warn_of(worst_notes(draws.notes))
     if draws.n_unplaced:
         warn_caller(f"{UNPLACED}: {draws.n_unplaced:,}")
+
+
+def _first_few(names: list[str]) -> str:
+    n_more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {n_more} more" if n_more > 0 else "")

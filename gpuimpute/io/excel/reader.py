@@ -26,7 +26,7 @@ class WorkbookReader(TextReader):
             self.table = SheetTable(grid, label, options)
         options = replace(options, sep=",", decimal=self.table.decimal_mark)
         super().__init__(self.table, label, options, expected)
-        self._has_warned = False
+        self._causes_told: set[bool] = set()  # the values of `has_formulas` that were warned of
 
     def rows_of(self, chunk: Chunk) -> np.ndarray:
         """Which of the table's rows a chunk holds."""
@@ -46,10 +46,11 @@ class WorkbookReader(TextReader):
             yield chunk
 
     def _warn_once(self, position: int, has_formulas: bool) -> None:
-        """Say why locked gaps stay empty, for the first column that has any."""
-        if self._has_warned:
+        """Say why locked gaps stay empty, for the first column that has each cause."""
+        if has_formulas in self._causes_told:
             return
-        self._has_warned, name = True, self.table.names[position]
+        self._causes_told.add(has_formulas)
+        name = self.table.names[position]
         warn_caller(
             f"Formulas that have no value, as in column {name!r}, are kept and not filled. "
             "If they should have one, open the workbook in a spreadsheet and save it."
