@@ -6,6 +6,7 @@ the log turns that into a bar, and estimates the time left from the pace so far.
 
 import inspect
 import logging
+import math
 import sys
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from gpuimpute.errors import GpuImputeWarning
 logger = logging.getLogger("gpuimpute.imputation")
 
 _LONG_SECONDS = 2.0  # A shorter task gets no bar, and its pace says little.
+# A plain log also waits that long before a routine line, or before it repeats a line.
 _BAR_WIDTH = 20
 
 
@@ -57,6 +59,7 @@ class Pace:
         self._first: tuple[_Report, float] | None = None  # the task's first report, and its time
         self.share = 0.0
         self.end: float | None = None  # as `time.time` counts, or None while the task is short
+        self._last_line, self._last_time = "", -math.inf
 
     def follow(self, record: logging.LogRecord) -> None:
         report: _Report | None = getattr(record, "progress", None)
@@ -83,9 +86,14 @@ class Pace:
         self.follow(record)
         report: _Report | None = getattr(record, "progress", None)
         bar = "" if report is None else self.bar(record.created)
-        if report is not None and report.is_routine and not bar:
+        line = f"{record.getMessage()} {bar}".rstrip()
+        is_too_soon = record.created - self._last_time < _LONG_SECONDS
+        if report is not None and report.is_routine and (is_too_soon or not bar):
             return None
-        return f"{record.getMessage()} {bar}".rstrip()
+        if is_too_soon and line == self._last_line:
+            return None
+        self._last_line, self._last_time = line, record.created
+        return line
 
 
 class _PrintLines(logging.Handler):

@@ -25,6 +25,16 @@ def test_the_time_left_extends_the_pace_since_the_first_report():
     assert pace.line(record(400, **share_done("rows", 50, 100))).endswith("about 8 min left")
 
 
+def test_a_plain_log_skips_repeats_and_bursts_but_no_new_step():
+    pace = Pace()
+    pace.line(record(0, **share_done("rows", 0, 100)))
+    assert pace.line(record(10, **share_done("rows", 50, 100, is_routine=True)))
+    assert pace.line(record(10.1, **share_done("rows", 50, 100))) is None
+    assert pace.line(record(10.2, **share_done("rows", 60, 100, is_routine=True))) is None
+    assert pace.line(record(10.3, "Next", **share_done("rows", 60, 100))).startswith("Next")
+    assert pace.line(record(20, "Next", **share_done("rows", 70, 100, is_routine=True)))
+
+
 @pytest.mark.parametrize("next_report", [("files", 90, 100), ("rows", 5, 100)])
 def test_another_task_starts_its_own_clock(next_report):
     pace = Pace()

@@ -94,4 +94,4 @@ def apply(
             for chunk in reader.chunks(run.n_bytes):
                 imputer.remember(chunk.table)
             imputer.save(model)
-    run.finish(summary | {"device": used, "model": model, "report": report})
+    run.finish(summary | {"device": used, "model": model, "report": report, "remembered": remember})

@@ -102,12 +102,13 @@ def summarise(
 
 
 def _add_model(columns: list[dict[str, Any]], reader: Reader, imputer: Any) -> None:
+    from gpuimpute.imputation.unfamiliar import expected_to_move
     from gpuimpute.table import align, as_table
 
     places = align(as_table(reader.schema.empty_table()), imputer.schema_)
     errors = imputer.errors_.assign(unlike=imputer.unlike_.to_numpy()).to_dict("records")
     by_name = dict(zip(imputer.errors_.index, errors, strict=True))
-    keys = imputer.description_.keys
+    keys, moving = imputer.description_.keys, expected_to_move(imputer.description_)
     for entry in columns:
         entry["passed_through"] = "unknown"
     for column, place in zip(imputer.schema_.columns, places, strict=True):
@@ -115,6 +116,8 @@ def _add_model(columns: list[dict[str, Any]], reader: Reader, imputer: Any) -> N
         is_key = keys is not None and column.position in keys.positions
         entry["passed_through"] = None if is_key else column.reason or None
         entry["unit"] = column.unit or None
+        if str(column.name) in moving:
+            entry["n_outside"] = 0
         for key in _OF_THE_TRIAL:
             value = row.get(key)
             entry[key] = None if isinstance(value, float) and not math.isfinite(value) else value
@@ -262,6 +265,8 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
         yield describe_long_gaps(long_gaps, summary["long_gaps_in_seconds"])
     if summary.get("errors_from") == "check":
         yield _verdict_of_check(columns)
+        if unchecked := [c["name"] for c in columns if c["n_filled"] and c["holds"] is None]:
+            yield f"Filled without a check, as too few cells could be hidden: {_listed(unchecked)}."
     if summary["n_empty_rows"]:
         yield f"{_count(summary['n_empty_rows'], 'row')} had no value at all to guide the fill."
     if not fitted or fitted < summary["n_rows"]:  # a fit on all rows has warned of these
@@ -277,7 +282,8 @@ def _remarks(summary: dict[str, Any]) -> Iterator[str]:
         f"Method {summary['method']}{forest}, seed {summary['seed']}, "
         f"on {summary['device']}, in {summary['seconds']:.1f} s."
     )
-    extras = [summary.get(key) for key in ("mask", "report", *(["model"] if fitted else []))]
+    wrote_model = fitted or summary.get("remembered")
+    extras = [summary.get(key) for key in ("mask", "report", *(["model"] if wrote_model else []))]
     written = ["standard output" if url == "-" else url for url in summary["outputs"]]
     yield f"Wrote {_listed([*written, *filter(None, extras)])}."
 

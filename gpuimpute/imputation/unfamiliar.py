@@ -34,6 +34,16 @@ def warn_of_unfamiliar_rows(description: Description, table: Table, check: str) 
         warn_of_unfamiliar_counts(description, n_unfamiliar, n_observed, check)
 
 
+def expected_to_move(description: Description) -> set[str]:
+    """Name the dates, groups and running totals, whose new values are no news."""
+    by_role = {*description.key_columns, *description.rules.having("monotone")}
+    return {
+        str(column.name)
+        for j, column in enumerate(description.schema.modelled)
+        if j in by_role or column.kind == "datetime"
+    }
+
+
 def warn_of_unfamiliar_counts(
     description: Description,
     n_unfamiliar: Mapping[str, int],
@@ -41,13 +51,12 @@ def warn_of_unfamiliar_counts(
     check: str,
 ) -> None:
     """`n_unfamiliar` counts a column's values outside the fitted range, and its unseen levels."""
-    # Dates, groups and running totals are expected to move on.
-    expected = {*description.key_columns, *description.rules.having("monotone")}
+    expected = expected_to_move(description)
     shares = []
-    for j, column in enumerate(description.schema.modelled):
+    for column in description.schema.modelled:
         name = str(column.name)
         count = n_unfamiliar.get(name, 0)
-        if j in expected or column.kind == "datetime" or count < _FEWEST_CELLS:
+        if name in expected or count < _FEWEST_CELLS:
             continue
         if count >= _NOTABLE_SHARE * n_observed[name]:
             shares.append((count / n_observed[name], name))

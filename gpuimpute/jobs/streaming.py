@@ -77,8 +77,9 @@ class GapsRemainError(GpuImputeError):
         columns, url = self.args
         return (
             f"{mention('strict')}: gaps remain in {listed(columns)}, so {url} was "
-            "not written. Empty columns and identifiers are never filled; name the columns that "
-            f"must be complete with {mention('columns')}."
+            "not written. Empty columns and identifiers are never filled. In the fit, leave "
+            f"them out with {mention('ignore')}, or name the columns that must be complete with "
+            f"{mention('columns')}."
         )
 
 

@@ -25,6 +25,7 @@ _MOST_PATTERNS = 10
 _MOST_LEVELS = 8
 _STRIPES = 300
 _BARS = 24
+_MOST_WHOLE_VALUES = 100 * _BARS  # With more, one value more or less in a bar cannot be seen.
 
 
 def plot_gaps(X: Any) -> Figure:
@@ -147,19 +148,31 @@ def _draw_levels(axis: Axes, column: Column, observed: np.ndarray, fills: np.nda
     axis.xaxis.set_major_formatter(PercentFormatter(1))
 
 
+def _holds_whole_numbers(column: Column, observed: np.ndarray) -> bool:
+    """Whether floats are whole numbers, as those of a pandas column of integers with gaps are."""
+    if not column.maximum - column.minimum < _MOST_WHOLE_VALUES:
+        return False
+    values = observed.astype(np.float64) / column.factor + column.offset
+    return bool((values == np.rint(values)).all())
+
+
 def _draw_numbers(axis: Axes, column: Column, observed: np.ndarray, fills: np.ndarray) -> None:
     # The outer bars take in the far tails, which would squeeze all else into one bar.
     ends = np.array([np.quantile(values, [0.005, 0.995]) for values in (observed, fills)])
     low, high = ends.min(), ends.max()
     if column.kind != "datetime" and low < high:
-        sample = np.concatenate([observed[:: -(-len(observed) // len(fills))], fills])
+        # Both sets weigh the same, however few the fills are.
+        shares = np.linspace(0, 1, 101)
+        sample = np.concatenate([np.quantile(values, shares) for values in (observed, fills)])
         first, third = np.quantile(sample, [0.1, 0.9])
         if first < third:  # a skewed column has a long tail within that range too
             low, high = max(low, 2 * first - third), min(high, 2 * third - first)
-    if column.kind != "float":
+    is_whole = column.kind != "float" or _holds_whole_numbers(column, observed)
+    if is_whole:
         # Bars of whole widths, or some would hold one more possible value than the others.
         step = column.factor * np.ceil(((high - low) / column.factor + 1) / _BARS)
-        first = (np.floor(low / column.factor) - 0.5) * column.factor
+        fraction = column.offset % 1  # The offset of floats may lie between two whole numbers.
+        first = (np.floor(low / column.factor + fraction) - fraction - 0.5) * column.factor
         edges = first + step * np.arange((high - first) // step + 2)
     else:
         edges = np.linspace(low, high if high > low else low + 1, _BARS + 1)
@@ -170,7 +183,7 @@ def _draw_numbers(axis: Axes, column: Column, observed: np.ndarray, fills: np.nd
         axis.xaxis.set_major_locator(locator)
         axis.xaxis.set_major_formatter(ConciseDateFormatter(locator, tz=column.zone))
     else:
-        axis.xaxis.set_major_locator(MaxNLocator(4, integer=column.kind == "integer"))
+        axis.xaxis.set_major_locator(MaxNLocator(4, integer=is_whole and not column.unit))
         if column.unit:
             places = places / column.scale * column.own_units(1.0)
             axis.set_xlabel("seconds")

@@ -41,6 +41,23 @@ class JointTest(NamedTuple):
     df: tuple[int, float]
     terms: tuple[Hashable, ...]
 
+    def __repr__(self) -> str:
+        return f"{self._title()}\n{self._result()}"
+
+    def _repr_html_(self) -> str:
+        return html_summary(self._title(), notes=[self._result()])
+
+    def _title(self) -> str:
+        shown = ", ".join(map(str, self.terms[:_MOST_SHOWN]))
+        more = ", ..." if len(self.terms) > _MOST_SHOWN else ""
+        return f"Pooled test (D1) that these terms are all 0: {shown}{more}"
+
+    def _result(self) -> str:
+        return (
+            f"F = {self.statistic:.4g} on {self.df[0]} and {self.df[1]:.4g} degrees of freedom, "
+            f"p = {self.p_value:.3g}"
+        )
+
 
 @stored("pooled")
 @dataclass(frozen=True, repr=False)

@@ -112,6 +112,11 @@ def test_a_check_shows_both_errors_and_equals_that_of_python(apply, heavier):
     assert "no longer holds" in Path("page.html").read_text()
 
 
+def test_a_check_names_a_column_that_arrived_empty(apply):
+    new = pd.read_csv("penguins.csv").assign(body_mass_g=None).to_csv(index=False)
+    assert "too few cells could be hidden: body_mass_g." in apply(new, "--check").out
+
+
 def test_a_strict_run_fails_before_writing_only_if_the_model_is_stale(apply, heavier):
     error = apply(heavier, "--check --strict --mask mask.csv --report page.html", status=2).err
     assert "'body_mass_g'" in error and "Nothing was written" in error

@@ -146,6 +146,14 @@ def test_distributions_are_drawn_in_each_columns_own_units():
     assert gi.plot_distributions(table, draws, ["wait"]).axes[0].get_title() == "wait\n1 filled"
 
 
+@pytest.mark.parametrize("n_values", [7, 36])
+def test_whole_numbers_held_as_floats_get_even_bars(n_values):
+    table = pd.DataFrame({"x": [*np.tile(np.arange(1.0, n_values + 1), 3), np.nan]})
+    (axis,) = gi.plot_distributions(table, table.fillna(4.0)).axes
+    shares, edges, _ = axis.patches[0].get_data()
+    assert shares == pytest.approx(1 / len(shares)) and edges[0] == 0.5
+
+
 def test_error_plots_show_the_imputers_figures():
     imputer = gi.ProximityImputer(random_state=0).fit(PENGUINS)
     errors = imputer.errors_[imputer.errors_["n_filled"] > 0]

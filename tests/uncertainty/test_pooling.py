@@ -131,6 +131,15 @@ def test_p_values_and_the_joint_test_of_models_agree_with_mice(model):
     assert test == pooled.test(list(pooled.names[-3:-1]))
 
 
+def test_a_joint_test_shows_its_figures_and_its_terms_as_text():
+    estimates = [pd.Series(pair, ["<b>", "x"]) for pair in np.linspace([1, 2], [1.1, 1.9], 20)]
+    test = gi.pool(estimates, [np.eye(2)] * 20).test(["<b>", "x"])
+    assert (
+        f"p = {test.p_value:.3g}" in repr(test) and f"p = {test.p_value:.3g}" in test._repr_html_()
+    )
+    assert "&lt;b&gt;, x" in test._repr_html_()
+
+
 @pytest.mark.parametrize(
     ("m", "df_complete", "expected"),
     [

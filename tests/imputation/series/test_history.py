@@ -77,7 +77,8 @@ def test_the_command_adds_rows_in_the_files_spelling_and_remembers(command, tmp_
     command(f"impute in.csv -o out.csv --add-rows {flags}")
     assert (tmp_path / "out.csv").read_text() == expected
     write("new.csv", range(72, 80))
-    command("apply m new.csv -o new-out.csv --remember")
+    said = command("apply m new.csv -o new-out.csv --remember").out
+    assert "Wrote new-out.csv, m." in said and "outside the fitted range: v (8)." in said
     assert gi.load("m").description_.history.times.tolist() == [3600 * h for h in range(71, 80)]
 
 
