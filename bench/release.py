@@ -10,8 +10,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from bench import cases, draw, yardstick
 from bench.context import ROOT, Context, Outcome, Skipped
+from bench.host import fastest
 
 LAST_RELEASE = "8838d57"
 DRAWN_TABLES = ("concrete", "credit", "pines", "innovation")
@@ -33,6 +36,22 @@ def fill_flights(data: str, quick: bool) -> dict[str, Any]:
     yardstick.warm_up(context, gi.impute)
     flights = context.table("flights").iloc[:: 200 if quick else 1]
     return {"seconds": [yardstick.cpu_seconds(gi.impute, flights)[1]]}
+
+
+def second_thread(data: str, quick: bool) -> dict[str, Any]:
+    """Time flights by the clock on one thread and on two, and a tenth of its rows on one."""
+    import gpuimpute as gi
+
+    context = Context(Path(data), quick)
+    yardstick.warm_up(context, gi.impute)
+    flights = context.table("flights").iloc[:: 200 if quick else 1]
+
+    def seconds(table: pd.DataFrame, n_jobs: int) -> float:
+        options = {"random_state": 0, "device": "cpu", "n_jobs": n_jobs}
+        return fastest(lambda: gi.impute(table, **options), 2)
+
+    one = seconds(flights, 1)
+    return {"gain": one / seconds(flights, 2), "tenfold": one / seconds(flights.iloc[::10], 1)}
 
 
 def draw_tables(data: str, quick: bool) -> dict[str, Any]:
@@ -80,7 +99,9 @@ def run(context: Context) -> dict[str, Any]:
         archive = subprocess.check_output(["git", "archive", commit, "gpuimpute"], cwd=ROOT)
         subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
         released = _measure(context, Path(folder))
-    return {"commit": commit, "released": released, "checkout": _measure(context, ROOT)}
+    checkout, where = _measure(context, ROOT), {"data": context.data, "quick": context.quick}
+    threads = context.call("bench.release:second_thread", threads=2, **where)
+    return {"commit": commit, "released": released, "checkout": checkout, "threads": threads}
 
 
 def _seconds(outcome: Outcome) -> list[float]:
@@ -106,4 +127,10 @@ def render(result: dict[str, Any], folder: Path) -> str:
             memory = f"{draw.size(ours['peak_bytes'])} ({draw.size(theirs['peak_bytes'])})"
         rows.append([job, draw.seconds(sum(_seconds(ours))), f"**{time:.2f}**", error, memory])
     header = ["Job", "Time", f"Time over that of {result['commit']}", "Error over its error"]
-    return draw.table([*header, "Peak memory (its peak)"], rows)
+    table, threads = draw.table([*header, "Peak memory (its peak)"], rows), result["threads"]
+    if threads["status"] != "ok":
+        return f"{table}\n\nA second thread: {draw.why(threads)}."
+    return (
+        f"{table}\n\nOn flights, two threads are **{threads['gain']:.2f}** times as fast as one. "
+        f"All the rows take **{threads['tenfold']:.1f}** times as long as a tenth of them."
+    )
