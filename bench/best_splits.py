@@ -45,7 +45,7 @@ def _score(context: Context, case: cases.Case) -> dict[str, Any]:
 
     result = {splitter: errors(splitter=splitter) for splitter in ("random", "best")}
     with (
-        mock.patch("gpuimpute.imputation.imputers.uses_cuml", return_value=True),
+        mock.patch("gpuimpute.imputation.engines.uses_cuml", return_value=True),
         mock.patch(
             "gpuimpute.imputation.stages.proximity.grow_cuml", side_effect=grow_like_cuml
         ) as grown,

@@ -11,7 +11,6 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from gpuimpute.backend import tables
 from gpuimpute.backend.types import (
     Array,
     ArrayModule,
@@ -23,6 +22,7 @@ from gpuimpute.backend.types import (
     Mixture,
     Pruning,
     Scales,
+    StretchRule,
     Terms,
 )
 
@@ -118,20 +118,20 @@ class Backend(ABC):
     ) -> list[np.ndarray]:
         """Return ``values[mask, column]`` on the host, for each column and its host mask."""
 
+    @abstractmethod
     def count_cells(self, cells: Array) -> Array:
         """Return (p,) int64: how many of the (n, p) bool `cells` are set in each column."""
-        return cells.sum(axis=0)
 
-    def find_stretches(self, values: Array, gaps: Array, rule: tables.StretchRule) -> np.ndarray:
+    @abstractmethod
+    def find_stretches(self, values: Array, gaps: Array, rule: StretchRule) -> np.ndarray:
         """Walk outwards along each column's low tail and its high tail, to the first empty stretch.
 
         Returns host (2, 2, p): for each tail, the last tame value and the first far one, or NaN.
         """
-        return tables.find_stretches(values, gaps, rule)
 
+    @abstractmethod
     def random_words(self, shape: tuple[int, int], seed: int) -> Array:
         """Return int64 numbers of 32 random bits: hashes of `seed` and of each cell's position."""
-        return tables.random_words(shape, seed)
 
     @abstractmethod
     def medians(self, values: Array, cells: Array) -> Array:

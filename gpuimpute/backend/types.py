@@ -316,3 +316,11 @@ class Scales(NamedTuple):
     factors: np.ndarray
     lows: np.ndarray  # the encoded range, to which fills are held
     highs: np.ndarray
+
+
+class StretchRule(NamedTuple):
+    """What counts as an empty stretch between a column's tame values and its far ones."""
+
+    n_ranges: float  # It is longer than this many times the range of the values inside it.
+    tail_share: float  # At most this share of the values lies beyond it.
+    n_few: int  # If the values inside the tails are all equal, at most so many lie beyond it.

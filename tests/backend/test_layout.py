@@ -31,6 +31,8 @@ def test_a_primitive_is_in_the_same_file_with_the_same_arguments():
         "neighbours",
         "prune",
         "route",
+        "sums",
+        "tables",
     ):
         cpu, cuda = (
             vars(importlib.import_module(f"gpuimpute.backend.{folder}.{job}"))

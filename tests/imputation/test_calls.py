@@ -24,7 +24,7 @@ Y = pd.Series(["p", "p", "q", "q"])
         (lambda: gi.rf_impute_semisupervised(X, Y, ntree=5), "has no option 'ntree'"),
         (lambda: gi.rf_impute_unsupervised(X, supervised=True), "has no option 'supervised'"),
         (lambda: gi.select_model({"nb": gi.NaiveBayes()}, X, Y, folds=2), "'folds'.*n_splits"),
-        (lambda: gi.estimate_accuracy(gi.NaiveBayes(), X, Y, scoring="f1"), "'f1' is not known"),
+        (lambda: gi.estimate_accuracy(gi.NaiveBayes(), X, Y, scoring="f9"), "'f9' is not known"),
         (lambda: gi.AutoImputer().fit(dd.from_pandas(X, 2)), "only gpuimpute.impute"),
         (lambda: gi.rough_fix(dd.from_pandas(X, 2)), r"X.compute\(\)"),
     ],

@@ -7,7 +7,18 @@ from typing import Any, cast
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cpu import bayes, boost, draws, floats, grow, neighbours, prune, route
+from gpuimpute.backend.cpu import (
+    bayes,
+    boost,
+    draws,
+    floats,
+    grow,
+    neighbours,
+    prune,
+    route,
+    sums,
+    tables,
+)
 from gpuimpute.backend.cpu import mixture as mixtures
 from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.memory import free_host_memory
@@ -23,6 +34,7 @@ from gpuimpute.backend.types import (
     Mixture,
     Pruning,
     Scales,
+    StretchRule,
     Terms,
 )
 
@@ -149,7 +161,16 @@ class CpuBackend(Backend):
         return prune.prune(self.threads, forest, n_classes, rule)
 
     def add_in_order(self, totals: Array, places: Array, values: Array) -> None:
-        np.add.at(totals, places, values)
+        sums.add_in_order(self.threads, totals, places, values)
+
+    def count_cells(self, cells: Array) -> Array:
+        return tables.count_cells(self.threads, cells)
+
+    def find_stretches(self, values: Array, gaps: Array, rule: StretchRule) -> np.ndarray:
+        return tables.find_stretches(self.threads, values, gaps, rule)
+
+    def random_words(self, shape: tuple[int, int], seed: int) -> Array:
+        return tables.random_words(self.threads, shape, seed)
 
     def sum_by_class(
         self, values: Array, level_starts: np.ndarray, runs: ClassRuns, weights: Array

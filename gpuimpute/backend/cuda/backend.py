@@ -13,7 +13,6 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from gpuimpute.backend.base import Backend
-from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.cuda import (
     bayes,
     boost,
@@ -28,7 +27,6 @@ from gpuimpute.backend.cuda import (
 )
 from gpuimpute.backend.cuda import mixture as mixtures
 from gpuimpute.backend.cuda.launcher import Kernels
-from gpuimpute.backend.tables import StretchRule
 from gpuimpute.backend.types import (
     Array,
     ArrayModule,
@@ -40,6 +38,7 @@ from gpuimpute.backend.types import (
     Mixture,
     Pruning,
     Scales,
+    StretchRule,
     Terms,
 )
 from gpuimpute.errors import MemoryLimitError
@@ -149,7 +148,7 @@ class CudaBackend(Backend):
     def fill_floats(
         self, raw: np.ndarray, scales: Scales, filled: Array
     ) -> tuple[np.ndarray, np.ndarray]:
-        return floats.fill_floats(self.xp, Threads(self.n_jobs), raw, scales, filled, self.budget)
+        return floats.fill_floats(self, raw, scales, filled, self.budget)
 
     @unbatched
     def take_cells(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from gpuimpute.backend.base import Backend
 from gpuimpute.backend.cpu.launcher import Threads
 from gpuimpute.backend.cuda.launcher import Kernels
 from gpuimpute.backend.cuda.tables import count_cells
@@ -41,8 +42,9 @@ def take_cells(xp: ArrayModule, values: Array, wanted: np.ndarray) -> np.ndarray
 
 
 def fill_floats(
-    xp: ArrayModule, threads: Threads, raw: np.ndarray, scales: Scales, filled: Array, budget: int
+    backend: Backend, raw: np.ndarray, scales: Scales, filled: Array, budget: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    xp, threads = backend.xp, Threads(backend.n_jobs)
     out, failed = np.empty_like(raw), np.zeros(raw.shape[1], bool)
     places = np.full(raw.shape[1], -1)
     places[scales.sources] = np.arange(len(scales.sources))

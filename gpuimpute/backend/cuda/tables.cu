@@ -1,4 +1,4 @@
-// Steps over a whole table: the twins of ../tables.py, and a count for each column.
+// Steps over a whole table: the twins of ../cpu/tables.py, and a count for each column.
 #include "lanes.cuh"
 
 constexpr i32 LEAST_FOR_A_TAIL = 11;

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuimpute.backend.cuda.launcher import BLOCK, Kernels
-from gpuimpute.backend.tables import StretchRule
-from gpuimpute.backend.types import Array
+from gpuimpute.backend.types import Array, StretchRule
 
 _ROWS_A_THREAD = 64  # With fewer, the atomic additions would take longer than the counting.
 

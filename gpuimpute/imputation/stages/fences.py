@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuimpute.backend.tables import StretchRule
+from gpuimpute.backend.types import StretchRule
 from gpuimpute.imputation.scoring.resemblance import chances
 from gpuimpute.imputation.stages.base import Learner, Stage
 from gpuimpute.imputation.state import FillState, Layout, Source

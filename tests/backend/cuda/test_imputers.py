@@ -102,7 +102,9 @@ def costs(cuda, counters, n_rows, n_columns, **options):
 @pytest.mark.parametrize("method", ["proximity", "auto"])
 def test_launches_do_not_grow_with_trees_or_columns(cuda, counters, method, monkeypatch):
     # Boosting stops when it no longer gains, which depends on the values. Hold it to two rounds.
-    monkeypatch.setattr(boosting, "_MOST_ROUNDS", 2)
+    monkeypatch.setattr(
+        boosting, "_LONGEST", 2 * boosting.TREES_A_ROUND * EFFORTS["balanced"].learning_rate
+    )
     monkeypatch.setattr(boosting, "_LEAST_GAIN", -np.inf)
     # Likewise, no source is dropped.
     monkeypatch.setattr(blend_weights, "_LEAST_WEIGHT", -np.inf)

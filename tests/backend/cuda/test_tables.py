@@ -5,7 +5,7 @@ import pytest
 
 import gpuimpute as gi
 from gpuimpute.backend.cpu import launcher
-from gpuimpute.backend.tables import StretchRule
+from gpuimpute.backend.types import StretchRule
 from tests.backend.cuda.cases import compare, moved
 
 

@@ -5,22 +5,21 @@ CuPy could run these functions too, but it would first compile a kernel for each
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
+
+from gpuimpute.backend.cpu.launcher import Threads
+from gpuimpute.backend.types import StretchRule
 
 _LEAST_FOR_A_TAIL = 11  # With so many values, a column's tails hold at least one each.
 
 
-class StretchRule(NamedTuple):
-    """What counts as an empty stretch between a column's tame values and its far ones."""
-
-    n_ranges: float  # It is longer than this many times the range of the values inside it.
-    tail_share: float  # At most this share of the values lies beyond it.
-    n_few: int  # If the values inside the tails are all equal, at most so many lie beyond it.
+def count_cells(threads: Threads, cells: np.ndarray) -> np.ndarray:
+    return np.asarray(cells.sum(axis=0))
 
 
-def find_stretches(values: np.ndarray, gaps: np.ndarray, rule: StretchRule) -> np.ndarray:
+def find_stretches(
+    threads: Threads, values: np.ndarray, gaps: np.ndarray, rule: StretchRule
+) -> np.ndarray:
     ordered = np.sort(np.ascontiguousarray(np.where(gaps, np.inf, values).T), axis=1)
     counts = (~gaps).sum(axis=0)[:, None]
     columns, last = np.arange(len(ordered))[:, None], np.maximum(counts - 1, 0)
@@ -42,7 +41,7 @@ def find_stretches(values: np.ndarray, gaps: np.ndarray, rule: StretchRule) -> n
     return np.stack([walk(from_end, last - tail_sizes), walk(last - from_end, tail_sizes)])
 
 
-def random_words(shape: tuple[int, int], seed: int) -> np.ndarray:
+def random_words(threads: Threads, shape: tuple[int, int], seed: int) -> np.ndarray:
     words = np.arange(shape[0] * shape[1], dtype=np.uint64).reshape(shape)
     words += np.uint64(seed << 32)
     for multiplier in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
