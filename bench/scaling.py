@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 
 from bench import draw, synthetic
 from bench.context import Context, Outcome
@@ -93,9 +94,10 @@ def _stage_plot(points: list[Outcome], folder: Path) -> str:
     labels = [f"{p['method']}, {_shape(p)}" for p in points]
     names = sorted({n for p in points for n, s in p["stages"].items() if s > 0.03 * p["seconds"]})
     left = np.zeros(len(points))
-    for name in names:
+    colours = colormaps["tab20"].colors  # There are more stages than the usual ten colours.
+    for name, colour in zip(names, colours, strict=False):
         shares = np.array([100 * p["stages"].get(name, 0) / p["seconds"] for p in points])
-        axis.barh(labels, shares, left=left, label=name)
+        axis.barh(labels, shares, left=left, label=name, color=colour)
         left += shares
     axis.barh(labels, 100 - left, left=left, label="smaller stages", color="lightgray")
     axis.set(xlabel="Share of the time (%)", xlim=(0, 100))
